@@ -1,0 +1,58 @@
+//! The checksum that proves a copy right.
+
+use std::fmt;
+
+use borsh::{BorshDeserialize, BorshSerialize};
+use sha2::{Digest as _, Sha256};
+
+use crate::json;
+
+/// The first 16 bytes of a SHA-256, big-endian, or a sum of such.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, BorshSerialize, BorshDeserialize)]
+pub struct Digest(pub u128);
+
+impl Digest {
+    /// Hashes the concatenation of `parts`.
+    pub fn of(parts: &[&[u8]]) -> Self {
+        let mut hasher = Sha256::new();
+        for part in parts {
+            hasher.update(part);
+        }
+        let mut first = [0; 16];
+        first.copy_from_slice(&hasher.finalize()[..16]);
+        Self(u128::from_be_bytes(first))
+    }
+
+    /// An object's share of its feed's checksum: the hash of `[id, object]` in canonical form.
+    pub fn of_object(id: &str, object: &json::Value) -> Self {
+        let id = json::quote(id);
+        Self::of(&[b"[", id.as_bytes(), b",", object.canonical().as_bytes(), b"]"])
+    }
+}
+
+impl fmt::Display for Digest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:032x}", self.0)
+    }
+}
+
+/// The count and checksum of a feed's live objects.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub struct Tally {
+    pub count: u64,
+    pub checksum: Digest,
+}
+
+impl Tally {
+    /// Accounts for one id going from `old` to `new`, where `None` is "not live".
+    pub fn replace(&mut self, old: Option<Digest>, new: Option<Digest>) {
+        if let Some(old) = old {
+            self.count = self.count.wrapping_sub(1);
+            self.checksum.0 = self.checksum.0.wrapping_sub(old.0);
+        }
+        if let Some(new) = new {
+            self.count = self.count.wrapping_add(1);
+            self.checksum.0 = self.checksum.0.wrapping_add(new.0);
+        }
+    }
+}
