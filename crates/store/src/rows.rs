@@ -1,0 +1,119 @@
+//! Reading and writing rows. Keys sort as bytes.
+
+use std::ops::Bound;
+
+use borsh::{BorshDeserialize, BorshSerialize};
+use heed::{RoTxn, RwTxn, types::Bytes};
+
+use crate::Result;
+
+pub(crate) type Database = heed::Database<'static, Bytes, Bytes>;
+
+/// A key and its value.
+pub type Row<'a> = (&'a [u8], &'a [u8]);
+
+/// One of the eight tables that every store has.
+#[derive(Debug, Clone, Copy)]
+pub struct Table(usize);
+
+impl Table {
+    pub(crate) const COUNT: u8 = 8;
+
+    pub const fn number(number: u8) -> Self {
+        assert!(number < Self::COUNT);
+        Self(number as usize)
+    }
+}
+
+/// Reads a value that [`Transaction::save`] wrote.
+pub fn decode<T: BorshDeserialize>(value: &[u8]) -> Result<T> {
+    Ok(borsh::from_slice(value)?)
+}
+
+/// The store at one instant.
+#[derive(Clone, Copy)]
+pub struct Rows<'a> {
+    txn: &'a RoTxn<'a>,
+    tables: &'a [Database],
+}
+
+impl<'a> Rows<'a> {
+    pub(crate) fn new(txn: &'a RoTxn<'a>, tables: &'a [Database]) -> Self {
+        Self { txn, tables }
+    }
+
+    pub fn load<T: BorshDeserialize>(self, table: Table, key: &[u8]) -> Result<Option<T>> {
+        self.tables[table.0].get(self.txn, key)?.map(decode).transpose()
+    }
+
+    /// The rows from `first` on, in order, for as long as their keys start with `prefix`.
+    pub fn ascending<'p>(
+        self,
+        table: Table,
+        prefix: &'p [u8],
+        first: &[u8],
+    ) -> Result<impl Iterator<Item = Result<Row<'a>>> + use<'a, 'p>> {
+        // LMDB refuses empty keys, even as bounds.
+        let first = if first.is_empty() { Bound::Unbounded } else { Bound::Included(first) };
+        Ok(within(prefix, self.tables[table.0].range(self.txn, &(first, Bound::Unbounded))?))
+    }
+
+    /// The rows below `above`, last first, for as long as their keys start with `prefix`.
+    pub fn descending<'p>(
+        self,
+        table: Table,
+        prefix: &'p [u8],
+        above: &[u8],
+    ) -> Result<impl Iterator<Item = Result<Row<'a>>> + use<'a, 'p>> {
+        let bounds = (Bound::Unbounded, Bound::Excluded(above));
+        Ok(within(prefix, self.tables[table.0].rev_range(self.txn, &bounds)?))
+    }
+}
+
+fn within<'a>(
+    prefix: &[u8],
+    rows: impl Iterator<Item = heed::Result<Row<'a>>>,
+) -> impl Iterator<Item = Result<Row<'a>>> {
+    rows.take_while(|row| !matches!(row, Ok((key, _)) if !key.starts_with(prefix)))
+        .map(|row| Ok(row?))
+}
+
+pub struct Transaction<'a> {
+    txn: RwTxn<'a>,
+    tables: &'a [Database],
+}
+
+impl<'a> Transaction<'a> {
+    pub(crate) fn new(txn: RwTxn<'a>, tables: &'a [Database]) -> Self {
+        Self { txn, tables }
+    }
+
+    pub(crate) fn commit(self) -> Result<()> {
+        Ok(self.txn.commit()?)
+    }
+
+    /// The store with this transaction's writes.
+    pub fn rows(&self) -> Rows<'_> {
+        Rows::new(&self.txn, self.tables)
+    }
+
+    pub fn put(&mut self, table: Table, key: &[u8], value: &[u8]) -> Result<()> {
+        Ok(self.tables[table.0].put(&mut self.txn, key, value)?)
+    }
+
+    pub fn save(&mut self, table: Table, key: &[u8], value: &impl BorshSerialize) -> Result<()> {
+        self.put(table, key, &borsh::to_vec(value)?)
+    }
+
+    pub fn delete(&mut self, table: Table, key: &[u8]) -> Result<()> {
+        self.tables[table.0].delete(&mut self.txn, key)?;
+        Ok(())
+    }
+
+    /// Deletes the rows from `first` up to, but not including, `end`.
+    pub fn delete_range(&mut self, table: Table, first: &[u8], end: &[u8]) -> Result<()> {
+        let bounds = (Bound::Included(first), Bound::Excluded(end));
+        self.tables[table.0].delete_range(&mut self.txn, &bounds)?;
+        Ok(())
+    }
+}

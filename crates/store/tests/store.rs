@@ -1,0 +1,80 @@
+use std::{fs, io, path::Path};
+
+use scrollgate_store::{Error, Result, Row, Store, Table};
+
+const TABLE: Table = Table::number(0);
+
+fn put(store: &Store, keys: &[&str]) {
+    store.write(|txn| keys.iter().try_for_each(|key| txn.put(TABLE, key.as_bytes(), b""))).unwrap();
+}
+
+fn names<'a>(rows: impl Iterator<Item = Result<Row<'a>>>) -> Result<Vec<String>> {
+    rows.map(|row| Ok(String::from_utf8_lossy(row?.0).into())).collect()
+}
+
+fn keys(store: &Store) -> Vec<String> {
+    store.read(|rows| names(rows.ascending(TABLE, b"", b"")?)).unwrap()
+}
+
+fn reboot(directory: &Path) {
+    let marker = directory.join("marker");
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    let text = fs::read_to_string(&marker).unwrap().replace(&boot, "an earlier boot\n");
+    fs::write(marker, text).unwrap();
+}
+
+#[test]
+fn scans_stay_within_their_prefix() {
+    let directory = tempfile::tempdir().unwrap();
+    let store = Store::durable(directory.path()).unwrap();
+    put(&store, &["a9", "b1", "b2", "b3", "c0"]);
+    let up = store.read(|rows| names(rows.ascending(TABLE, b"b", b"b2")?));
+    let down = store.read(|rows| names(rows.descending(TABLE, b"b", b"b3")?));
+    assert_eq!(up.unwrap(), ["b2", "b3"]);
+    assert_eq!(down.unwrap(), ["b2", "b1"]);
+}
+
+#[test]
+fn a_failed_write_leaves_nothing() {
+    let directory = tempfile::tempdir().unwrap();
+    let store = Store::durable(directory.path()).unwrap();
+    let written = store.write(|txn| {
+        txn.put(TABLE, b"a", b"")?;
+        Err::<(), _>(Error::from(io::Error::other("stop")))
+    });
+    assert!(written.is_err());
+    assert!(keys(&store).is_empty());
+}
+
+#[test]
+fn a_cache_is_kept_only_while_it_can_be_trusted() {
+    for (sealed, rebooted, identity, kept) in [
+        (false, false, "one", cfg!(target_os = "linux")),
+        (false, true, "one", false),
+        (true, true, "one", true),
+        (true, false, "another", false),
+    ] {
+        let directory = tempfile::tempdir().unwrap();
+        let store = Store::cache(directory.path(), "one").unwrap();
+        put(&store, &["a"]);
+        if sealed {
+            store.seal().unwrap();
+        }
+        drop(store);
+        if rebooted && cfg!(target_os = "linux") {
+            reboot(directory.path());
+        }
+        let store = Store::cache(directory.path(), identity).unwrap();
+        assert_eq!(!keys(&store).is_empty(), kept, "sealed {sealed}, rebooted {rebooted}");
+    }
+}
+
+#[test]
+fn a_cache_works_on_when_its_directory_is_deleted() {
+    let directory = tempfile::tempdir().unwrap();
+    let store = Store::cache(directory.path(), "one").unwrap();
+    directory.close().unwrap();
+    put(&store, &["a"]);
+    assert_eq!(keys(&store), ["a"]);
+    store.seal().unwrap();
+}
