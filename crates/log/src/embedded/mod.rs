@@ -1,0 +1,168 @@
+//! The log of a single process, kept in its data directory.
+
+mod committer;
+mod reader;
+mod tables;
+
+use std::{
+    collections::HashMap,
+    path::Path,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::Duration,
+};
+
+use async_trait::async_trait;
+use parking_lot::{Condvar, Mutex};
+use scrollgate_protocol::CollectionName;
+use scrollgate_store::Store;
+use tokio::sync::{mpsc, oneshot, watch};
+
+use crate::{
+    Background, Error, Lane, Log, Offset, Partition, Reader, Record, Result, Share, Topic,
+    Transactor,
+};
+use committer::{Job, Work};
+use tables::Extent;
+
+/// Writes that wait for the disk. Whoever finds no room waits too.
+const WAITING_JOBS: usize = 1024;
+
+pub struct EmbeddedLog {
+    id: String,
+    shared: Arc<Shared>,
+    jobs: mpsc::Sender<Job>,
+    share: watch::Sender<Option<std::collections::BTreeSet<Lane>>>,
+}
+
+struct Shared {
+    store: Store,
+    /// What is on disk, by the partition's key.
+    extents: Mutex<HashMap<Vec<u8>, Extent>>,
+    grown: Condvar,
+    /// Counts each lane's takeovers. Only the latest may commit.
+    writers: Vec<AtomicU64>,
+}
+
+impl Shared {
+    fn end(&self, partition: &Partition) -> Offset {
+        self.extents.lock().get(&tables::partition_key(partition)).map_or(0, |extent| extent.end)
+    }
+}
+
+impl EmbeddedLog {
+    pub fn open(directory: &Path, lanes: Lane, background: &Background) -> Result<Self> {
+        let store = Store::durable(directory)?;
+        let id = store.write(|txn| tables::identify(txn, lanes))?;
+        let shared = Arc::new(Shared {
+            extents: Mutex::new(store.read(tables::extents)?),
+            store,
+            grown: Condvar::new(),
+            writers: (0..lanes).map(|_| AtomicU64::new(0)).collect(),
+        });
+        let (jobs, waiting) = mpsc::channel(WAITING_JOBS);
+        let for_committer = Arc::clone(&shared);
+        background.thread("embedded log", move |background| {
+            committer::run(&for_committer, waiting, background)
+        });
+        Ok(Self { id, shared, jobs, share: watch::Sender::new(Some((0..lanes).collect())) })
+    }
+
+    async fn submit(&self, work: Work) -> Result<Offset> {
+        let (done, outcome) = oneshot::channel();
+        self.jobs.send(Job { work, done }).await.map_err(|_| stopped())?;
+        outcome.await.map_err(|_| stopped())?
+    }
+}
+
+fn stopped() -> Error {
+    Error::unavailable("write to the embedded log", "it has stopped")
+}
+
+#[async_trait]
+impl Log for EmbeddedLog {
+    fn id(&self) -> &str {
+        &self.id
+    }
+
+    fn lanes(&self) -> Lane {
+        self.shared.writers.len() as Lane
+    }
+
+    async fn append(&self, partition: &Partition, record: Record) -> Result<Offset> {
+        let records = vec![(partition.topic.clone(), record)];
+        self.submit(Work::Append { lane: partition.lane, writer: None, records }).await
+    }
+
+    async fn ends(&self, partitions: &[Partition]) -> Result<Vec<Result<Offset>>> {
+        Ok(partitions.iter().map(|partition| Ok(self.shared.end(partition))).collect())
+    }
+
+    /// There is no other leader, so the end needs no proof.
+    async fn probe(&self, partition: &Partition) -> Result<Offset> {
+        Ok(self.shared.end(partition))
+    }
+
+    /// Partitions need no making, and feeds keep every record.
+    async fn keep_history(&self, _: &CollectionName, _: Duration) -> Result<()> {
+        Ok(())
+    }
+
+    async fn set_history(&self, collection: &CollectionName, history: Duration) -> Result<()> {
+        self.keep_history(collection, history).await
+    }
+
+    async fn trim_inbox(&self, lane: Lane, offset: Offset) -> Result<()> {
+        self.submit(Work::Trim { partition: Topic::Inbox.partition(lane), offset }).await.map(drop)
+    }
+
+    fn reader(&self) -> Result<Box<dyn Reader>> {
+        Ok(Box::new(reader::EmbeddedReader::new(Arc::clone(&self.shared))))
+    }
+
+    fn take_over(&self, lane: Lane) -> Result<Box<dyn Transactor>> {
+        let writer = self.shared.writers[lane as usize].fetch_add(1, Ordering::SeqCst) + 1;
+        let shared = Arc::clone(&self.shared);
+        let mut transactor =
+            EmbeddedTransactor { shared, jobs: self.jobs.clone(), lane, writer, shrunk: None };
+        // An empty commit waits out whatever the last writer has under way.
+        transactor.commit(Vec::new())?;
+        Ok(Box::new(transactor))
+    }
+
+    fn share_lanes(&self, _: &Background) -> Result<Share> {
+        Ok(self.share.subscribe())
+    }
+}
+
+struct EmbeddedTransactor {
+    shared: Arc<Shared>,
+    jobs: mpsc::Sender<Job>,
+    lane: Lane,
+    writer: u64,
+    shrunk: Option<Topic>,
+}
+
+impl Transactor for EmbeddedTransactor {
+    fn expect_from(&mut self, topic: Topic, offset: Offset) {
+        if self.shared.end(&topic.partition(self.lane)) < offset {
+            self.shrunk = Some(topic);
+        }
+    }
+
+    fn commit(&mut self, records: Vec<(Topic, Record)>) -> Result<Offset> {
+        if let Some(topic) = &self.shrunk {
+            return Err(Error::Shrunk(topic.to_string()));
+        }
+        let work = Work::Append { lane: self.lane, writer: Some(self.writer), records };
+        let (done, outcome) = oneshot::channel();
+        self.jobs.blocking_send(Job { work, done }).map_err(|_| stopped())?;
+        outcome.blocking_recv().map_err(|_| stopped())?
+    }
+
+    fn is_spent(&self) -> bool {
+        false
+    }
+}

@@ -1,0 +1,191 @@
+//! How the embedded log lies in its store. This is a stored format.
+
+use std::collections::HashMap;
+
+use borsh::{BorshDeserialize, BorshSerialize};
+use bytes::Bytes;
+use scrollgate_protocol::{Digest, Timestamp};
+use scrollgate_store::{self as store, Rows, Table, Transaction};
+
+use crate::{
+    Error, Lane, Offset, Partition, Record, Result, Topic, format::NewerFormat, topic::Cleanup,
+};
+
+const VERSION: u8 = 1;
+
+/// `version` and `identity`.
+const ABOUT: Table = Table::number(0);
+/// Partition → [`Extent`].
+const EXTENTS: Table = Table::number(1);
+/// Partition and offset → [`Stored`].
+const RECORDS: Table = Table::number(2);
+/// Partition and the hash of a key → the offset of its latest record.
+const LATEST: Table = Table::number(3);
+
+#[derive(Debug, Clone, Copy, Default, BorshSerialize, BorshDeserialize)]
+pub struct Extent {
+    pub start: Offset,
+    pub end: Offset,
+}
+
+#[derive(BorshSerialize, BorshDeserialize)]
+struct Stored {
+    time: Timestamp,
+    key: Bytes,
+    header: Bytes,
+    value: Option<Bytes>,
+}
+
+pub fn partition_key(partition: &Partition) -> Vec<u8> {
+    format!("{partition}/").into_bytes()
+}
+
+fn record_key(partition: &[u8], offset: Offset) -> Vec<u8> {
+    [partition, &offset.to_be_bytes()].concat()
+}
+
+/// Gives the log's id, and makes one for a new log.
+pub fn identify(txn: &mut Transaction, lanes: Lane) -> Result<String> {
+    match txn.rows().load(ABOUT, b"version")? {
+        Some(version) if version > VERSION => return Err(NewerFormat(version).into()),
+        _ => txn.save(ABOUT, b"version", &VERSION)?,
+    }
+    let new = || (Digest(rand::random()).to_string(), lanes);
+    let identity: (String, Lane) = txn.rows().load(ABOUT, b"identity")?.unwrap_or_else(new);
+    if identity.1 != lanes {
+        return Err(Error::Misconfigured(format!(
+            "this data directory has {0} lanes, not {lanes}; start with --lanes {0}",
+            identity.1
+        )));
+    }
+    txn.save(ABOUT, b"identity", &identity)?;
+    Ok(identity.0)
+}
+
+pub fn extents(rows: Rows) -> store::Result<HashMap<Vec<u8>, Extent>> {
+    let extents = rows.ascending(EXTENTS, b"", b"")?;
+    extents
+        .map(|row| row.and_then(|(key, value)| Ok((key.into(), store::decode(value)?))))
+        .collect()
+}
+
+/// A partition's records from `first` on.
+pub fn records<'a>(
+    rows: Rows<'a>,
+    partition: &'a [u8],
+    first: Offset,
+) -> store::Result<impl Iterator<Item = store::Result<(Offset, Timestamp, Record)>>> {
+    let records = rows.ascending(RECORDS, partition, &record_key(partition, first))?;
+    Ok(records.map(|row| {
+        let (row_key, value) = row?;
+        let offset = Offset::from_be_bytes(store::decode(&row_key[partition.len()..])?);
+        let Stored { time, key, header, value } = store::decode(value)?;
+        Ok((offset, time, Record { key, value, header }))
+    }))
+}
+
+/// A partition within a write. Call [`Self::save`] last.
+pub struct OpenPartition {
+    topic: Topic,
+    key: Vec<u8>,
+    extent: Extent,
+}
+
+impl OpenPartition {
+    pub fn open(rows: Rows, partition: &Partition) -> store::Result<Self> {
+        let key = partition_key(partition);
+        let extent = rows.load(EXTENTS, &key)?.unwrap_or_default();
+        Ok(Self { topic: partition.topic.clone(), key, extent })
+    }
+
+    pub fn append(
+        &mut self,
+        txn: &mut Transaction,
+        Record { key, value, header }: Record,
+        time: Timestamp,
+    ) -> store::Result<Offset> {
+        let offset = self.extent.end;
+        self.extent.end += 1;
+        if matches!(self.topic, Topic::Positions | Topic::Control) {
+            let latest = [&self.key[..], &Digest::of(&[&key]).0.to_be_bytes()].concat();
+            if let Some(superseded) = txn.rows().load(LATEST, &latest)? {
+                txn.delete(RECORDS, &record_key(&self.key, superseded))?;
+            }
+            txn.save(LATEST, &latest, &offset)?;
+        }
+        txn.save(RECORDS, &record_key(&self.key, offset), &Stored { time, key, header, value })?;
+        Ok(offset)
+    }
+
+    pub fn trim(&mut self, txn: &mut Transaction, offset: Offset) -> store::Result<()> {
+        let first = record_key(&self.key, self.extent.start);
+        self.extent.start = offset.clamp(self.extent.start, self.extent.end);
+        txn.delete_range(RECORDS, &first, &record_key(&self.key, self.extent.start))
+    }
+
+    /// Also lets go of the records whose time is up.
+    pub fn save(
+        mut self,
+        txn: &mut Transaction,
+        now: Timestamp,
+    ) -> store::Result<(Vec<u8>, Extent)> {
+        if let Cleanup::After(retention) = self.topic.cleanup() {
+            let kept = records(txn.rows(), &self.key, self.extent.start)?
+                .find(|record| !matches!(record, Ok((_, time, _)) if now.since(*time) > retention))
+                .transpose()?;
+            self.trim(txn, kept.map_or(self.extent.end, |(offset, ..)| offset))?;
+        }
+        txn.save(EXTENTS, &self.key, &self.extent)?;
+        Ok((self.key, self.extent))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use scrollgate_store::Store;
+
+    use super::*;
+
+    fn append(store: &Store, topic: &Topic, value: &'static str, time: Timestamp) {
+        let record = Record { key: "k".into(), value: Some(value.into()), header: "\x01".into() };
+        let written = store.write(|txn| {
+            let mut partition = OpenPartition::open(txn.rows(), &topic.partition(3))?;
+            partition.append(txn, record, time)?;
+            partition.save(txn, time)
+        });
+        written.unwrap();
+    }
+
+    #[test]
+    fn the_stored_format_stays_as_it_is() {
+        let directory = tempfile::tempdir().unwrap();
+        let store = Store::durable(directory.path()).unwrap();
+        store.write(|txn| txn.save(ABOUT, b"identity", &("id", 12_u32))).unwrap();
+        assert_eq!(store.write(|txn| identify(txn, 12)).unwrap(), "id");
+        for topic in [Topic::Inbox, Topic::Receipts, Topic::Positions] {
+            append(&store, &topic, "old", Timestamp(1));
+            append(&store, &topic, "new", Timestamp(1 << 24));
+        }
+        let mut dump = String::new();
+        let read = store.read(|rows| {
+            for table in [ABOUT, EXTENTS, RECORDS, LATEST] {
+                for row in rows.ascending(table, b"", b"")? {
+                    let (key, value) = row?;
+                    dump +=
+                        &format!("{table:?} {} = {}\n", key.escape_ascii(), value.escape_ascii());
+                }
+            }
+            Ok::<_, store::Error>(())
+        });
+        read.unwrap();
+        insta::assert_snapshot!(dump);
+    }
+
+    #[test]
+    fn a_log_of_a_newer_format_is_refused() {
+        let directory = tempfile::tempdir().unwrap();
+        let store = Store::durable(directory.path()).unwrap();
+        store.write(|txn| txn.save(ABOUT, b"version", &(VERSION + 1))).unwrap();
+        assert!(matches!(store.write(|txn| identify(txn, 12)), Err(Error::NewerFormat(_))));
+    }
+}

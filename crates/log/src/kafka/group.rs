@@ -1,0 +1,77 @@
+//! Sharing the lanes through a consumer group on the inbox. Its members read nothing.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use rdkafka::{
+    ClientContext, TopicPartitionList,
+    config::RDKafkaLogLevel,
+    consumer::{BaseConsumer, Consumer, ConsumerContext, Rebalance},
+    error::KafkaError,
+};
+use tokio::sync::watch;
+
+use super::client::{Context, Settings, failed_to};
+use crate::{Background, Error, Lane, Result, Share, Topic};
+
+struct Member {
+    share: watch::Sender<Option<BTreeSet<Lane>>>,
+    context: Context,
+}
+
+impl ClientContext for Member {
+    fn log(&self, level: RDKafkaLogLevel, facility: &str, message: &str) {
+        self.context.log(level, facility, message);
+    }
+
+    fn error(&self, error: KafkaError, reason: &str) {
+        self.context.error(error, reason);
+    }
+}
+
+impl ConsumerContext for Member {
+    fn post_rebalance(&self, consumer: &BaseConsumer<Self>, rebalance: &Rebalance<'_>) {
+        let lanes = |list: &TopicPartitionList| -> Vec<Lane> {
+            list.elements().iter().map(|element| element.partition().cast_unsigned()).collect()
+        };
+        self.share.send_modify(|share| {
+            let share = share.get_or_insert_default();
+            match rebalance {
+                Rebalance::Assign(added) => {
+                    share.extend(lanes(added));
+                    // At worst, some records are fetched and thrown away.
+                    let _ = consumer.pause(added);
+                }
+                Rebalance::Revoke(taken) => share.retain(|lane| !lanes(taken).contains(lane)),
+                Rebalance::Error(_) => share.clear(),
+            }
+        });
+    }
+}
+
+pub fn join(settings: &Settings, background: &Background) -> Result<Share> {
+    let (sender, share) = watch::channel(None);
+    let mut config = settings.consumer("ingest");
+    config
+        // The newer group protocol takes its timeouts from the broker: 45 s by default.
+        .set("group.protocol", "classic")
+        .set("partition.assignment.strategy", "cooperative-sticky")
+        .set("session.timeout.ms", "6000")
+        .set("heartbeat.interval.ms", "500")
+        // A member that freezes in the middle of a rebalance holds it up for this long.
+        .set("max.poll.interval.ms", "6000");
+    let member = Member { share: sender, context: Context::default() };
+    let consumer: BaseConsumer<Member> =
+        config.create_with_context(member).map_err(failed_to("create a Kafka client"))?;
+    consumer.subscribe(&[&settings.name(&Topic::Inbox)]).map_err(failed_to("join the workers"))?;
+    background.thread("lane sharing", move |background| {
+        while !background.is_stopping() {
+            let polled = consumer.poll(Duration::from_millis(100));
+            if let Some(Err(error @ KafkaError::MessageConsumptionFatal(_))) = polled {
+                return Err(Error::unavailable("share the lanes", error));
+            }
+        }
+        // Dropping the consumer leaves the group, which hands the lanes on at once.
+        Ok(())
+    });
+    Ok(share)
+}

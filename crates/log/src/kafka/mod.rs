@@ -1,0 +1,117 @@
+//! The log on Kafka. Every call to librdkafka may block, so none is made on tokio's workers.
+
+mod client;
+mod group;
+mod reader;
+mod topics;
+mod transactor;
+
+use std::{sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use rdkafka::{
+    Offset as KafkaOffset,
+    producer::{FutureProducer, FutureRecord},
+};
+use scrollgate_protocol::CollectionName;
+
+use crate::{
+    Background, Error, Lane, Log, Offset, Partition, Reader, Record, Result, Share, Topic,
+    Transactor, format,
+};
+pub use client::Settings;
+use client::{Context, Detached, REQUEST_TIMEOUT, Watermarks, failed_to};
+use topics::{History, Topics};
+
+/// Readers never hand out records with this key.
+const PROBE_KEY: &[u8] = b"probe";
+
+pub struct KafkaLog {
+    id: String,
+    settings: Arc<Settings>,
+    producer: Detached<FutureProducer<Context>>,
+    watermarks: Arc<Watermarks>,
+    topics: Topics,
+}
+
+impl KafkaLog {
+    /// Makes the topics that are missing, and checks the others.
+    pub async fn connect(settings: Settings) -> Result<Self> {
+        let settings = Arc::new(settings);
+        let watermarks = Arc::new(Watermarks::new(&settings)?);
+        let asker = Arc::clone(&watermarks);
+        let cluster = blocking(move || asker.cluster_id()).await?;
+        let topics = Topics::new(&settings, &watermarks)?;
+        // The inbox comes first, so that a start with the wrong number of lanes makes nothing.
+        for topic in Topic::FIXED {
+            topics.ensure(&topic, None).await?;
+        }
+        // Below the 10 s after which a write is answered, so that it knows its fate by then.
+        let producer = client::create(settings.producer().set("message.timeout.ms", "8000"))?;
+        let id = format!("{cluster}/{}", settings.prefix);
+        Ok(Self { id, settings, producer, watermarks, topics })
+    }
+}
+
+async fn blocking<T: Send + 'static>(
+    call: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    tokio::task::spawn_blocking(call).await.map_err(failed_to("call Kafka"))?
+}
+
+#[async_trait]
+impl Log for KafkaLog {
+    fn id(&self) -> &str {
+        &self.id
+    }
+
+    fn lanes(&self) -> Lane {
+        self.settings.lanes
+    }
+
+    async fn append(&self, partition: &Partition, record: Record) -> Result<Offset> {
+        let topic = self.settings.name(&partition.topic);
+        let mut message = FutureRecord::to(&topic)
+            .partition(partition.lane.cast_signed())
+            .key(&record.key[..])
+            .headers(client::headers(&record));
+        message.payload = record.value.as_deref();
+        match self.producer.send(message, REQUEST_TIMEOUT).await {
+            Ok(delivery) => client::delivered_at(delivery.offset),
+            Err((error, _)) => Err(Error::unavailable("write to Kafka", error)),
+        }
+    }
+
+    async fn ends(&self, partitions: &[Partition]) -> Result<Vec<Result<Offset>>> {
+        let (watermarks, partitions) = (Arc::clone(&self.watermarks), partitions.to_vec());
+        blocking(move || watermarks.of(&partitions, KafkaOffset::End)).await
+    }
+
+    async fn probe(&self, partition: &Partition) -> Result<Offset> {
+        self.append(partition, format::json_record(PROBE_KEY, &serde_json::Map::new())).await
+    }
+
+    async fn keep_history(&self, collection: &CollectionName, history: Duration) -> Result<()> {
+        self.topics.ensure(&Topic::Feed(collection.clone()), Some(History::AtLeast(history))).await
+    }
+
+    async fn set_history(&self, collection: &CollectionName, history: Duration) -> Result<()> {
+        self.topics.ensure(&Topic::Feed(collection.clone()), Some(History::Exactly(history))).await
+    }
+
+    async fn trim_inbox(&self, lane: Lane, offset: Offset) -> Result<()> {
+        self.topics.trim(&Topic::Inbox.partition(lane), offset).await
+    }
+
+    fn reader(&self) -> Result<Box<dyn Reader>> {
+        Ok(Box::new(reader::KafkaReader::new(&self.settings, &self.watermarks)?))
+    }
+
+    fn take_over(&self, lane: Lane) -> Result<Box<dyn Transactor>> {
+        Ok(Box::new(transactor::KafkaTransactor::take_over(&self.settings, lane)?))
+    }
+
+    fn share_lanes(&self, background: &Background) -> Result<Share> {
+        group::join(&self.settings, background)
+    }
+}

@@ -1,0 +1,140 @@
+//! A lane's transactional producer.
+
+use std::{
+    sync::Arc,
+    thread,
+    time::{Duration, Instant},
+};
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use rdkafka::{
+    ClientContext, Message,
+    config::RDKafkaLogLevel,
+    error::KafkaError,
+    producer::{BaseProducer, BaseRecord, DeliveryResult, Producer, ProducerContext},
+};
+
+use super::client::{self, Context, Detached, Settings, failed_to};
+use crate::{Error, Lane, Offset, Record, Result, Topic, Transactor};
+
+/// An open transaction holds up the lane's readers for this long if its writer dies alone. Much
+/// less, and a broker's death would fail it.
+const TRANSACTION_TIMEOUT: Duration = Duration::from_secs(15);
+const RETRY_BACKOFF: Duration = Duration::from_millis(250);
+
+pub struct KafkaTransactor {
+    settings: Arc<Settings>,
+    lane: Lane,
+    producer: Detached<BaseProducer<Deliveries>>,
+    /// For each topic, the lowest offset that its next record may get.
+    floors: HashMap<Topic, Offset>,
+    spent: bool,
+}
+
+/// Collects each record's index in its transaction, and its offset.
+#[derive(Default)]
+struct Deliveries {
+    reports: Mutex<Vec<(usize, Result<i64, KafkaError>)>>,
+    context: Context,
+}
+
+impl ClientContext for Deliveries {
+    fn log(&self, level: RDKafkaLogLevel, facility: &str, message: &str) {
+        self.context.log(level, facility, message);
+    }
+
+    fn error(&self, error: KafkaError, reason: &str) {
+        self.context.error(error, reason);
+    }
+}
+
+impl ProducerContext for Deliveries {
+    type DeliveryOpaque = usize;
+
+    fn delivery(&self, delivery: &DeliveryResult<'_>, index: usize) {
+        let offset = delivery.as_ref().map(Message::offset).map_err(|(error, _)| error.clone());
+        self.reports.lock().push((index, offset));
+    }
+}
+
+impl KafkaTransactor {
+    pub fn take_over(settings: &Arc<Settings>, lane: Lane) -> Result<Self> {
+        let mut config = settings.producer();
+        config
+            .set("transactional.id", format!("{}.lane.{lane}", settings.prefix))
+            .set("transaction.timeout.ms", TRANSACTION_TIMEOUT.as_millis().to_string())
+            .set("retry.backoff.ms", RETRY_BACKOFF.as_millis().to_string())
+            // Only a deleted topic is missing here, and the default would wait 30 s for it.
+            .set("topic.metadata.propagation.max.ms", "1000")
+            .set("linger.ms", "1");
+        let producer: Detached<BaseProducer<Deliveries>> = client::create(&config)?;
+        producer.init_transactions(TRANSACTION_TIMEOUT).map_err(failed_to("take over the lane"))?;
+        let settings = Arc::clone(settings);
+        Ok(Self { settings, lane, producer, floors: HashMap::default(), spent: false })
+    }
+
+    fn send(&self, records: &[(Topic, Record)]) -> Result<()> {
+        let mut names = HashMap::default();
+        for (index, (topic, record)) in records.iter().enumerate() {
+            let name = names.entry(topic).or_insert_with(|| self.settings.name(topic));
+            let mut message = BaseRecord::with_opaque_to(name, index)
+                .partition(self.lane.cast_signed())
+                .key(&record.key[..])
+                .headers(client::headers(record));
+            message.payload = record.value.as_deref();
+            self.producer.send(message).map_err(|(error, _)| Error::unavailable("write", error))?;
+        }
+        Ok(())
+    }
+
+    /// Each record's offset. Left to `commit_transaction`, this wait would go in steps of 100 ms.
+    fn await_deliveries(&self, count: usize) -> Result<Vec<Offset>> {
+        let started = Instant::now();
+        let (mut offsets, mut delivered) = (vec![0; count], 0);
+        while delivered < count {
+            // With a timeout, `poll` would wait it out even after the last report.
+            self.producer.poll(Duration::ZERO);
+            let reports = std::mem::take(&mut *self.producer.context().reports.lock());
+            if reports.is_empty() {
+                if started.elapsed() > TRANSACTION_TIMEOUT {
+                    return Err(Error::unavailable("write", "Kafka did not answer in time"));
+                }
+                thread::sleep((started.elapsed() / 16).max(Duration::from_micros(100)));
+            }
+            for (index, offset) in reports {
+                offsets[index] = client::delivered_at(offset.map_err(failed_to("write"))?)?;
+                delivered += 1;
+            }
+        }
+        Ok(offsets)
+    }
+}
+
+impl Transactor for KafkaTransactor {
+    fn expect_from(&mut self, topic: Topic, offset: Offset) {
+        self.floors.insert(topic, offset);
+    }
+
+    fn commit(&mut self, records: Vec<(Topic, Record)>) -> Result<Offset> {
+        self.producer.begin_transaction().map_err(failed_to("begin a transaction"))?;
+        self.send(&records)?;
+        let offsets = self.await_deliveries(records.len())?;
+        for ((topic, _), &offset) in records.into_iter().zip(&offsets) {
+            // A producer carries on into a recreated topic without a word.
+            if self.floors.insert(topic.clone(), offset + 1).is_some_and(|floor| offset < floor) {
+                return Err(Error::Shrunk(self.settings.name(&topic)));
+            }
+        }
+        let started = Instant::now();
+        self.producer.commit_transaction(TRANSACTION_TIMEOUT).map_err(failed_to("commit"))?;
+        // A slow commit may have been sent twice, and the late copy could end this producer's next
+        // transaction halfway (KAFKA-17754).
+        self.spent = started.elapsed() > RETRY_BACKOFF.mul_f64(0.8);
+        Ok(offsets.last().copied().unwrap_or_default())
+    }
+
+    fn is_spent(&self) -> bool {
+        self.spent
+    }
+}

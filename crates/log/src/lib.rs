@@ -1,0 +1,129 @@
+//! The log, which is the only truth: one interface, with Kafka or a local store behind it.
+
+mod background;
+pub mod embedded;
+mod error;
+pub mod format;
+mod freshness;
+pub mod kafka;
+mod tail;
+mod topic;
+
+use std::{collections::BTreeSet, time::Duration};
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use scrollgate_protocol::CollectionName;
+use tokio::sync::watch;
+
+pub use background::{Background, Failure};
+pub use error::{Error, Result};
+pub use freshness::{Freshness, NotFresh, Proof};
+pub use tail::{Sink, Tail};
+pub use topic::{Lane, Partition, REJECTS_RETENTION, Topic, lane_of};
+
+/// A place in a partition. Offsets have gaps, so they order records but do not count them.
+pub type Offset = u64;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Record {
+    pub key: Bytes,
+    /// `None` is a tombstone.
+    pub value: Option<Bytes>,
+    /// Starts with the format's version.
+    pub header: Bytes,
+}
+
+impl Record {
+    pub fn size(&self) -> usize {
+        self.key.len() + self.value.as_ref().map_or(0, Bytes::len) + self.header.len()
+    }
+}
+
+/// A committed record, and where it stands.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Entry {
+    pub partition: Partition,
+    pub offset: Offset,
+    pub record: Record,
+}
+
+impl Entry {
+    /// Decodes the record. One that another program wrote is reported and left out.
+    pub fn read<T>(&self, decode: fn(&Record) -> Result<T, format::Malformed>) -> Option<T> {
+        let Self { partition, offset, record } = self;
+        let skipped = |error: &_| tracing::warn!(%partition, offset, %error, "skipping a record");
+        decode(record).inspect_err(skipped).ok()
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Polled {
+    pub entries: Vec<Entry>,
+    /// Partitions that no longer hold the reader's offset. They are not read until assigned again.
+    pub out_of_range: Vec<Partition>,
+}
+
+/// The lanes that this process should write, or `None` before it has joined the others.
+pub type Share = watch::Receiver<Option<BTreeSet<Lane>>>;
+
+#[async_trait]
+pub trait Log: Send + Sync {
+    /// Differs between logs whose offsets and cursors must not be mixed.
+    fn id(&self) -> &str;
+
+    fn lanes(&self) -> Lane;
+
+    /// Returns once the record is durable. After an error it may be there all the same.
+    async fn append(&self, partition: &Partition, record: Record) -> Result<Offset>;
+
+    /// Where each partition ends, open transactions included. A deposed leader may answer too low.
+    async fn ends(&self, partitions: &[Partition]) -> Result<Vec<Result<Offset>>>;
+
+    /// Where the partition ends, proved by a write, which a deposed leader cannot acknowledge.
+    async fn probe(&self, partition: &Partition) -> Result<Offset>;
+
+    /// Makes or checks a collection's topic, and has it keep every record for `history` at least.
+    async fn keep_history(&self, collection: &CollectionName, history: Duration) -> Result<()>;
+
+    /// Like [`Log::keep_history`], but also lets go of a longer history.
+    async fn set_history(&self, collection: &CollectionName, history: Duration) -> Result<()>;
+
+    /// Removes a lane's inbox records below `offset`.
+    async fn trim_inbox(&self, lane: Lane, offset: Offset) -> Result<()>;
+
+    fn reader(&self) -> Result<Box<dyn Reader>>;
+
+    /// Fences the lane's earlier writers and settles their transactions. Blocks.
+    fn take_over(&self, lane: Lane) -> Result<Box<dyn Transactor>>;
+
+    /// Joins the workers that share the lanes. A share is advice; only taking over fences.
+    fn share_lanes(&self, background: &Background) -> Result<Share>;
+}
+
+/// Reads committed records. Every call may block.
+pub trait Reader: Send {
+    /// Starts on a partition, or moves within it. Offset 0 stands for its first record.
+    fn assign(&mut self, partition: &Partition, offset: Offset) -> Result<()>;
+
+    /// Waits up to `patience` for a record, then takes what has arrived, up to about `max_bytes`.
+    fn poll(&mut self, patience: Duration, max_bytes: usize) -> Result<Polled>;
+
+    /// The offset below which every committed record has been handed out.
+    fn read_to(&self, partition: &Partition) -> Offset;
+}
+
+/// Writes a lane's transactions. Every call may block.
+pub trait Transactor: Send {
+    /// Notes that the topic has reached `offset`. A write that lands below it is never committed,
+    /// because the topic must have been recreated.
+    fn expect_from(&mut self, topic: Topic, offset: Offset);
+
+    /// Commits all the records or none, and returns the offset of the last.
+    ///
+    /// After an error the outcome is unknown: drop this, and take the lane over again.
+    fn commit(&mut self, records: Vec<(Topic, Record)>) -> Result<Offset>;
+
+    /// Whether the lane must be taken over again although the last commit succeeded.
+    fn is_spent(&self) -> bool;
+}

@@ -1,0 +1,135 @@
+//! What every implementation of the log must do. Each test runs on both.
+
+mod common;
+
+use std::{sync::Arc, time::Duration};
+
+use common::{Subject, read_to_end, record, users};
+use scrollgate_log::{Error, Freshness, Log, Proof, Topic, Transactor};
+use tokio::task::block_in_place;
+
+macro_rules! on_both_logs {
+    ($($test:ident),* $(,)?) => {
+        mod embedded {$(
+            #[tokio::test(flavor = "multi_thread")]
+            async fn $test() {
+                super::$test(&super::Subject::embedded().await).await;
+            }
+        )*}
+
+        mod kafka {$(
+            #[tokio::test(flavor = "multi_thread")]
+            #[ignore = "needs Kafka; use tests/run"]
+            async fn $test() {
+                super::$test(&super::Subject::kafka().await).await;
+            }
+        )*}
+    };
+}
+
+on_both_logs!(
+    records_come_back_in_order_from_any_offset,
+    a_commit_spans_topics_and_stays_in_its_lane,
+    taking_over_fences_the_last_writer,
+    a_write_below_the_expected_offset_is_never_committed,
+    trimming_puts_older_offsets_out_of_range,
+    the_largest_record_fits,
+    a_newer_format_stops_the_reader,
+    freshness_waits_for_what_was_acknowledged,
+    a_lone_worker_gets_every_lane,
+);
+
+fn take_over(log: &Arc<dyn Log>, lane: u32) -> Box<dyn Transactor> {
+    block_in_place(|| log.take_over(lane)).unwrap()
+}
+
+fn commit(writer: &mut dyn Transactor, values: &[(Topic, &str)]) -> Result<u64, Error> {
+    let records = values.iter().map(|(topic, value)| (topic.clone(), record(value)));
+    block_in_place(|| writer.commit(records.collect()))
+}
+
+async fn records_come_back_in_order_from_any_offset(Subject { log, .. }: &Subject) {
+    let inbox = Topic::Inbox.partition(1);
+    log.append(&inbox, record("a")).await.unwrap();
+    let second = log.append(&inbox, record("b")).await.unwrap();
+    assert!(log.probe(&inbox).await.unwrap() > second);
+    log.append(&inbox, record("c")).await.unwrap();
+    assert_eq!(read_to_end(log, &inbox, 0).await, ["a", "b", "c"].map(record));
+    assert_eq!(read_to_end(log, &inbox, second).await, ["b", "c"].map(record));
+}
+
+async fn a_commit_spans_topics_and_stays_in_its_lane(Subject { log, .. }: &Subject) {
+    let values = [(users(), "a"), (users(), "b"), (Topic::Positions, "c")];
+    let last = commit(&mut *take_over(log, 1), &values).unwrap();
+    assert_eq!(read_to_end(log, &users().partition(1), 0).await, ["a", "b"].map(record));
+    assert_eq!(read_to_end(log, &Topic::Positions.partition(1), last).await, [record("c")]);
+    assert_eq!(read_to_end(log, &users().partition(0), 0).await, []);
+}
+
+async fn taking_over_fences_the_last_writer(Subject { log, .. }: &Subject) {
+    let mut old = take_over(log, 0);
+    commit(&mut *old, &[(users(), "before")]).unwrap();
+    let mut new = take_over(log, 0);
+    assert!(commit(&mut *old, &[(users(), "fenced")]).unwrap_err().is_transient());
+    commit(&mut *new, &[(users(), "after")]).unwrap();
+    assert_eq!(read_to_end(log, &users().partition(0), 0).await, ["before", "after"].map(record));
+}
+
+async fn a_write_below_the_expected_offset_is_never_committed(Subject { log, .. }: &Subject) {
+    let mut writer = take_over(log, 0);
+    writer.expect_from(users(), 50);
+    assert!(matches!(commit(&mut *writer, &[(users(), "lost")]), Err(Error::Shrunk(_))));
+    commit(&mut *take_over(log, 0), &[(users(), "kept")]).unwrap();
+    assert_eq!(read_to_end(log, &users().partition(0), 0).await, [record("kept")]);
+}
+
+async fn trimming_puts_older_offsets_out_of_range(Subject { log, .. }: &Subject) {
+    let inbox = Topic::Inbox.partition(0);
+    let mut offsets = Vec::new();
+    for value in ["a", "b", "c"] {
+        offsets.push(log.append(&inbox, record(value)).await.unwrap());
+    }
+    log.trim_inbox(0, offsets[2]).await.unwrap();
+    assert_eq!(read_to_end(log, &inbox, 0).await, [record("c")]);
+
+    for offset in [offsets[1], offsets[2] + 50] {
+        let mut reader = log.reader().unwrap();
+        reader.assign(&inbox, offset).unwrap();
+        let mut polls = (0..300).map(|_| reader.poll(Duration::from_millis(100), 1000).unwrap());
+        let polled = block_in_place(|| polls.find(|polled| !polled.out_of_range.is_empty()));
+        assert_eq!(polled.unwrap().out_of_range, std::slice::from_ref(&inbox));
+    }
+}
+
+async fn the_largest_record_fits(Subject { log, .. }: &Subject) {
+    let value = "x".repeat(7 << 20);
+    commit(&mut *take_over(log, 0), &[(users(), &value)]).unwrap();
+    assert!(read_to_end(log, &users().partition(0), 0).await == [record(&value)]);
+}
+
+async fn a_newer_format_stops_the_reader(Subject { log, .. }: &Subject) {
+    let control = Topic::Control.partition(0);
+    let newer = scrollgate_log::Record { header: vec![2].into(), ..record("a") };
+    log.append(&control, newer).await.unwrap();
+    let mut reader = log.reader().unwrap();
+    reader.assign(&control, 0).unwrap();
+    let mut polls = (0..300).map(|_| reader.poll(Duration::from_millis(100), 1000));
+    assert!(matches!(block_in_place(|| polls.find_map(Result::err)), Some(Error::NewerFormat(_))));
+}
+
+async fn freshness_waits_for_what_was_acknowledged(Subject { log, .. }: &Subject) {
+    let positions = Topic::Positions.partition(0);
+    let written = log.append(&positions, record("a")).await.unwrap();
+    let freshness = Freshness::new(Arc::clone(log), positions);
+    freshness.advance(written);
+    let mut caught_up = std::pin::pin!(freshness.catch_up(Proof::Watermark));
+    assert!(tokio::time::timeout(Duration::from_millis(500), &mut caught_up).await.is_err());
+    freshness.advance(written + 1);
+    caught_up.await.unwrap();
+}
+
+async fn a_lone_worker_gets_every_lane(Subject { log, background, .. }: &Subject) {
+    let mut share = log.share_lanes(background).unwrap();
+    let all = share.wait_for(|lanes| *lanes == Some([0, 1].into()));
+    tokio::time::timeout(Duration::from_secs(60), all).await.unwrap().unwrap();
+}

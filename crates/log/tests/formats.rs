@@ -1,0 +1,103 @@
+//! The stored form of every record. A changed snapshot means that users' data no longer opens.
+
+use std::fmt::Debug;
+
+use data_encoding::HEXLOWER;
+use scrollgate_log::{Record, format::*};
+use scrollgate_protocol::{
+    Digest, Epoch, Tally, Timestamp, Version,
+    body::{self, Defaults},
+};
+
+const TIME: Timestamp = Timestamp(1_772_357_400_120);
+
+/// Checks that the record reads back as `value`, and spells it out for a snapshot.
+fn stored<T: PartialEq + Debug>(
+    value: &T,
+    record: Record,
+    read: fn(&Record) -> Result<T, Malformed>,
+) -> String {
+    assert_eq!(&read(&record).unwrap(), value);
+    let spell = |bytes: &[u8]| match str::from_utf8(bytes) {
+        Ok(text) if !text.contains(char::is_control) => text.to_owned(),
+        _ => HEXLOWER.encode(bytes),
+    };
+    let Record { key, value, header } = record;
+    let [key, header, value] = [key, header, value.unwrap()].map(|bytes| spell(&bytes));
+    format!("key: {key}\nheader: {header}\nvalue: {value}")
+}
+
+#[test]
+fn inbox_batch() {
+    let changes = br#"
+        {"tenant":"acme","collection":"users","version":7,"meta":{"a":1},"object":{"id":"u1"}}
+        {"tenant":"acme","collection":"users","version":"2026-03-01T09:30:00Z","revision":2,
+         "operation":"delete","object_id":"u2"}"#;
+    let changes = body::read(changes, &Defaults::default(), |_| Some("id")).unwrap();
+    let batch = Batch {
+        id: BatchId(9),
+        mode: Mode::Repair { since: Some((Epoch::of("log", 1, 2), 3)) },
+        wants_receipt: true,
+        traceparent: Some("00-ab".into()),
+        changes: changes.into_iter().map(|change| Queued { incarnation: 1, change }).collect(),
+    };
+    insta::assert_snapshot!(stored(&batch, batch.to_record(), Batch::from_record));
+}
+
+#[test]
+fn feed_record() {
+    let tally = Tally { count: 5, checksum: Digest(6) };
+    let record = FeedRecord {
+        tenant: "acme".parse().unwrap(),
+        incarnation: 1,
+        id: "u\"1".parse().unwrap(),
+        stamp: Stamp { generation: 1, number: 2, lane_sequence: 3, sequence: 4, time: TIME, tally },
+        state: ObjectState {
+            content: Some(Content { digest: Digest(7), fingerprint: Digest(8) }),
+            version: Some(Version::Integer(9)),
+            revision: 10,
+        },
+        traceparent: None,
+        line: r#"{"operation":"upsert"}"#.into(),
+    };
+    insta::assert_snapshot!(stored(&record, record.clone().into_record(), FeedRecord::from_record));
+}
+
+#[test]
+fn position() {
+    let mark = Mark { incarnation: 1, generation: 5, number: 6 };
+    let position = Position {
+        generation: 1,
+        sequence: 2,
+        time: TIME,
+        inbox: Some(InboxMark::of(3, &json_record("key", &0))),
+        marks: [("users".parse().unwrap(), mark)].into(),
+        lost_at: [("plans".parse().unwrap(), 1)].into(),
+    };
+    insta::assert_snapshot!(stored(&position, position.to_record(), Position::from_record));
+}
+
+#[test]
+fn receipt() {
+    use Rejection::*;
+    let mut outcomes = vec![Outcome::Applied, Outcome::Unchanged, Outcome::Stale];
+    let rejections = [VersionMismatch, VersionConflict, CollectionRemoved, FeedDamaged];
+    outcomes.extend(rejections.map(Outcome::Rejected));
+    let receipt = Receipt { batch: BatchId(9), outcomes };
+    insta::assert_snapshot!(stored(&receipt, receipt.to_record(), Receipt::from_record));
+}
+
+#[test]
+fn reject() {
+    let reject = Reject {
+        time: TIME,
+        tenant: "acme".parse().ok(),
+        collection: "users".parse().ok(),
+        object_id: "u1".parse().ok(),
+        operation: Some("upsert".into()),
+        version: Some("7".into()),
+        code: "version_conflict".into(),
+        detail: "why".into(),
+    };
+    insta::assert_snapshot!(stored(&reject, reject.to_record(), Reject::from_record));
+}
