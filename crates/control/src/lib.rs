@@ -1,0 +1,150 @@
+//! Collections and keys. They are records of the control topic, of which every process has a copy.
+//!
+//! The topic has no compare-and-set, so its records are safe in any order.
+
+mod collection;
+mod key;
+mod state;
+
+use std::sync::Arc;
+
+use parking_lot::RwLock;
+use scrollgate_log::{Background, Log, NotFresh, Tail, Topic};
+use scrollgate_protocol::{CollectionName, Tenant, limits};
+use secrecy::SecretString;
+use tokio::sync::Mutex;
+
+pub use collection::{Collection, Collections, Settings, Shortening};
+pub use key::{Key, KeyTerms, LiveKey};
+use state::{Fact, State};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// Says what is wrong with the request, and the remedy.
+    #[error("{0}")]
+    Invalid(String),
+    #[error(transparent)]
+    NotFresh(#[from] NotFresh),
+    #[error(transparent)]
+    Log(#[from] scrollgate_log::Error),
+}
+
+impl Error {
+    pub fn is_transient(&self) -> bool {
+        match self {
+            Self::Invalid(_) => false,
+            Self::NotFresh(_) => true,
+            Self::Log(error) => error.is_transient(),
+        }
+    }
+}
+
+pub struct Control {
+    log: Arc<dyn Log>,
+    state: Arc<RwLock<State>>,
+    tail: Tail,
+    /// A change of settings reads the old ones, so this process makes one at a time.
+    changing_settings: Mutex<()>,
+}
+
+impl Control {
+    /// Starts to follow the topic. The copy is not whole before the first [`Self::catch_up`].
+    pub fn start(log: &Arc<dyn Log>, background: &Background) -> scrollgate_log::Result<Self> {
+        let state = Arc::<RwLock<State>>::default();
+        let from = [(Topic::Control.partition(0), 0)];
+        let tail =
+            Tail::start("control", log, from, state::Keeper(Arc::clone(&state)), background)?;
+        Ok(Self { log: Arc::clone(log), state, tail, changing_settings: Mutex::default() })
+    }
+
+    /// Waits until the copy has every change that was answered before this call.
+    pub async fn catch_up(&self) -> Result<(), NotFresh> {
+        self.tail.catch_up().await
+    }
+
+    /// The collections as this process knows them now.
+    pub fn collections(&self) -> Collections {
+        Arc::clone(&self.state.read().collections)
+    }
+
+    /// Gives `None` only after catching up.
+    pub async fn collection(&self, name: &str) -> Result<Option<Arc<Collection>>, NotFresh> {
+        self.find(|state| state.collections.get(name).cloned()).await
+    }
+
+    /// Makes the collection, or changes the settings that are given.
+    pub async fn put_collection(
+        &self,
+        name: &CollectionName,
+        settings: Settings,
+        shortening: Shortening,
+    ) -> Result<Collection, Error> {
+        let _turn = self.changing_settings.lock().await;
+        self.catch_up().await?;
+        let collections = self.collections();
+        let old = collections.get(name).map(Arc::as_ref);
+        if old.is_none() && collections.len() >= limits::COLLECTIONS {
+            let limit = limits::COLLECTIONS;
+            return Err(Error::Invalid(format!("the limit of {limit} collections is reached")));
+        }
+        let new = settings.apply(name, old, shortening).map_err(Error::Invalid)?;
+        // In this order the topic never keeps less than control promises.
+        let history = new.history.duration();
+        self.log.keep_history(name, history).await?;
+        if old != Some(&new) {
+            self.record(Fact::Collection(new.clone())).await?;
+            self.log.set_history(name, history).await?;
+        }
+        Ok(new)
+    }
+
+    /// Gives the key and its secret, which is stored nowhere.
+    pub async fn issue_key(
+        &self,
+        tenant: Tenant,
+        terms: KeyTerms,
+    ) -> Result<(Key, SecretString), Error> {
+        let (key, secret) = Key::mint(tenant, terms).map_err(Error::Invalid)?;
+        self.record(Fact::Key(key.clone())).await?;
+        Ok((key, secret))
+    }
+
+    /// The key with this secret, unless it is unknown, expired or revoked.
+    pub async fn authenticate(&self, secret: &str) -> Result<Option<Arc<LiveKey>>, NotFresh> {
+        let Some(hash) = key::hash(secret) else { return Ok(None) };
+        let key = self.find(|state| state.keys_by_hash.get(&hash).cloned()).await?;
+        Ok(key.filter(|key| key.is_valid()))
+    }
+
+    /// A tenant's keys that are not revoked, oldest first.
+    pub async fn keys(&self, tenant: &Tenant) -> Result<Vec<Arc<LiveKey>>, NotFresh> {
+        self.catch_up().await?;
+        let state = self.state.read();
+        Ok(state.keys.get(tenant).into_iter().flat_map(|keys| keys.values().cloned()).collect())
+    }
+
+    /// Says whether the tenant ever had such a key.
+    pub async fn revoke_key(&self, tenant: &Tenant, id: &str) -> Result<bool, Error> {
+        let known = self.find(|state| state.ever_had(tenant, id).then_some(())).await?.is_some();
+        if known {
+            self.record(Fact::Revocation { tenant: tenant.clone(), id: id.into() }).await?;
+        }
+        Ok(known)
+    }
+
+    /// Being behind is never a reason to say that something does not exist.
+    async fn find<T>(&self, look: impl Fn(&State) -> Option<T>) -> Result<Option<T>, NotFresh> {
+        if let Some(found) = look(&self.state.read()) {
+            return Ok(Some(found));
+        }
+        self.catch_up().await?;
+        Ok(look(&self.state.read()))
+    }
+
+    async fn record(&self, fact: Fact) -> Result<(), Error> {
+        self.log.append(&Topic::Control.partition(0), fact.to_record()).await?;
+        // The record is durable. Waiting only spares this node's next caller an older answer.
+        let _ = self.catch_up().await;
+        Ok(())
+    }
+}
