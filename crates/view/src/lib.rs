@@ -1,0 +1,163 @@
+//! The view: a local copy of every feed, from which gateways serve and writers decide.
+//!
+//! One thread follows the log into it. A lane is *settled* while its copy stands exactly at one of
+//! its writer's positions, and can only be read then.
+
+mod follower;
+mod lane;
+mod metrics;
+mod strand;
+mod survey;
+mod tables;
+mod watchers;
+
+use std::{
+    collections::BTreeMap,
+    path::Path,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::{Duration, Instant},
+};
+
+use scrollgate_control::Control;
+use scrollgate_log::{
+    Background, Freshness, Lane, Log, NotFresh, Offset, Proof, Topic, format::Position,
+};
+use scrollgate_protocol::{CollectionName, Feed, Tenant, limits};
+use scrollgate_store::Store;
+use tokio::sync::watch;
+
+pub use tables::{FeedState, Latest, Snapshot, Tip};
+pub use watchers::FeedWatch;
+use watchers::Watchers;
+
+/// The view is not ready once no lane has been confirmed for this long.
+const OUT_OF_TOUCH: Duration = Duration::from_secs(10);
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("this node is catching up with the log, or cannot reach it")]
+    Unsettled,
+    #[error("this feed's data disagrees with what its writer recorded, so it is withheld")]
+    Damaged,
+    #[error(transparent)]
+    Store(#[from] scrollgate_store::Error),
+}
+
+/// Writers need each id's latest state. Only gateways need the lines.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Keep {
+    States,
+    Lines,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Status {
+    /// The last position that was applied.
+    pub position: Option<Arc<Position>>,
+    /// Every position below this offset has been applied.
+    pub applied_to: Offset,
+    pub settled: bool,
+    /// The copy has all that the log had at this time.
+    pub confirmed_at: Option<Instant>,
+    /// Confirmed, with nothing read that is not applied. Without a position that names all of its
+    /// records, a lane is drained but not settled.
+    pub drained: bool,
+    /// The partitions that end before the record that the position names, and how far each is read.
+    pub short: BTreeMap<CollectionName, Offset>,
+}
+
+/// What both roles work with. A process has one of each.
+#[derive(Clone)]
+pub struct Services {
+    pub log: Arc<dyn Log>,
+    pub control: Arc<Control>,
+    pub view: Arc<View>,
+}
+
+pub struct View {
+    store: Store,
+    lanes: Vec<(Freshness, watch::Sender<Status>)>,
+    watchers: Arc<Watchers>,
+    survey_wanted: AtomicBool,
+}
+
+impl View {
+    pub fn start(
+        log: &Arc<dyn Log>,
+        control: &Arc<Control>,
+        directory: &Path,
+        keep: Keep,
+        background: &Background,
+    ) -> scrollgate_log::Result<Arc<Self>> {
+        let identity = format!("{} {} {} {keep:?}", tables::LAYOUT, log.id(), log.lanes());
+        let lanes = Topic::Positions.partitions(log.lanes()).into_iter();
+        let lane =
+            |positions| (Freshness::new(Arc::clone(log), positions), watch::Sender::default());
+        let view = Arc::new(Self {
+            store: Store::cache(directory, &identity)?,
+            lanes: lanes.map(lane).collect(),
+            watchers: Arc::default(),
+            survey_wanted: AtomicBool::new(false),
+        });
+        let follower = follower::Follower::new(&view, log, control, keep)?;
+        background.thread("view", move |background| follower.run(background));
+        Ok(view)
+    }
+
+    pub fn lanes(&self) -> Lane {
+        self.lanes.len() as Lane
+    }
+
+    pub fn lane_of(&self, tenant: &Tenant) -> Lane {
+        scrollgate_log::lane_of(tenant, self.lanes())
+    }
+
+    pub fn status(&self, lane: Lane) -> watch::Receiver<Status> {
+        self.lanes[lane as usize].1.subscribe()
+    }
+
+    /// Whether every lane can be read, and the log is in reach.
+    pub fn is_ready(&self) -> bool {
+        let statuses = || self.lanes.iter().map(|(_, status)| status.borrow());
+        let is_recent = |at: Instant| at.elapsed() < OUT_OF_TOUCH;
+        statuses().all(|status| status.settled)
+            && statuses().any(|status| status.confirmed_at.is_some_and(is_recent))
+    }
+
+    /// Runs `read` on the view as it is now. `read` must not wait for anything.
+    pub fn read<T>(&self, read: impl FnOnce(Snapshot) -> Result<T, Error>) -> Result<T, Error> {
+        self.store.read(|rows| read(Snapshot::new(rows, self.lanes())))
+    }
+
+    /// Waits until the lane is settled, and has every change that was answered with 200 before
+    /// this call. Gives up after 5 s.
+    pub async fn catch_up(&self, lane: Lane, proof: Proof) -> Result<(), NotFresh> {
+        let (freshness, status) = &self.lanes[lane as usize];
+        let caught_up = async {
+            freshness.catch_up(proof).await?;
+            status.subscribe().wait_for(|status| status.settled).await.map(drop).or(Err(NotFresh))
+        };
+        tokio::time::timeout(limits::FRESHNESS_WAIT, caught_up).await.unwrap_or(Err(NotFresh))
+    }
+
+    /// Waits until all that the lane's partitions hold now is applied. Only the lane's writer can
+    /// expect that, because nobody else can keep the lane still.
+    pub async fn drain(&self, lane: Lane) -> Status {
+        let asked_at = Instant::now();
+        self.survey_wanted.store(true, Ordering::SeqCst);
+        self.wait_for(lane, |status| status.drained && status.confirmed_at > Some(asked_at)).await
+    }
+
+    pub async fn wait_for(&self, lane: Lane, wanted: impl FnMut(&Status) -> bool) -> Status {
+        let mut status = self.status(lane);
+        status.wait_for(wanted).await.expect("the view owns the sender").clone()
+    }
+
+    /// Tells when the feed moves, or its lane stops being settled.
+    pub fn watch(&self, feed: &Feed) -> FeedWatch {
+        self.watchers.watch(feed)
+    }
+}
