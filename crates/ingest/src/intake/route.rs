@@ -1,0 +1,216 @@
+//! `POST /ingest`.
+
+use std::sync::Arc;
+
+use axum::{
+    body::Body,
+    extract::State,
+    http::HeaderMap,
+    response::{IntoResponse, Response},
+};
+use scrollgate_control::Collections;
+use scrollgate_log::{
+    Proof,
+    format::{Mode, Queued},
+};
+use scrollgate_protocol::{
+    Change, CollectionName, Cursor, FeedTag, Tenant,
+    body::{self, BadChange, Defaults},
+};
+use scrollgate_web::{Code, PREFERENCE_APPLIED, Power, Prefer, Problem, ProblemBody, Query};
+use serde::Deserialize;
+use utoipa::{IntoParams, ToSchema};
+use utoipa_axum::{router::OpenApiRouter, routes};
+
+use super::{Handling, Intake, answer, upload::Upload};
+
+/// The length of a W3C trace context in its version 0.
+const TRACEPARENT_BYTES: usize = 55;
+
+pub fn routes() -> OpenApiRouter<Arc<Intake>> {
+    OpenApiRouter::new().routes(routes!(ingest))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+struct Parameters {
+    /// For changes that name none.
+    #[param(value_type = Option<String>)]
+    tenant: Option<Tenant>,
+    /// For changes that name none.
+    #[param(value_type = Option<String>)]
+    collection: Option<CollectionName>,
+    /// For changes that have none.
+    revision: Option<u32>,
+    /// With `objects`, each value is a bare object to upsert.
+    #[param(inline)]
+    format: Option<Format>,
+    /// `backfill` applies a change only if nothing is stored for its id. `repair` applies it
+    /// whatever is stored, and needs the admin token.
+    #[param(inline)]
+    mode: Option<ModeName>,
+    /// With `repair`: a cursor of the one feed. Ids that changed after it are left alone.
+    since: Option<String>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+enum Format {
+    Objects,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+enum ModeName {
+    Backfill,
+    Repair,
+}
+
+/// Write changes
+///
+/// The body is JSON values one after another, or one JSON array, plain or with `Content-Encoding`
+/// gzip or zstd. One tenant's changes apply in the order of the body.
+#[utoipa::path(
+    post, path = "/ingest", tag = "ingest", security(("ingest_token" = [])),
+    params(Parameters, ("Prefer" = Option<String>, Header, description = "`respond-async` answers 202 without waiting for outcomes.")),
+    request_body(content = String, content_type = "application/x-ndjson",
+        example = r#"{"tenant":"acme","collection":"customers","version":7,"object":{"id":"cus_123","plan":"pro"}}"#),
+    responses(
+        (status = 200, body = answer::Outcomes, description = "Committed, and readable on every gateway."),
+        (status = 202, body = answer::Accepted, description = "Durable, and will be decided in order."),
+        (status = 400, body = answer::Errors, content_type = "application/problem+json",
+            description = "A problem, with `errors` if changes are malformed. Nothing was written."),
+        (status = 409, body = answer::Outcomes, content_type = "application/problem+json",
+            description = "A problem, with these members too. The other changes are committed."),
+        (status = "default", body = ProblemBody, content_type = "application/problem+json",
+            description = "After 503 some changes may still apply. With versions, a retry is safe."),
+    ),
+)]
+async fn ingest(
+    State(intake): State<Arc<Intake>>,
+    headers: HeaderMap,
+    query: Result<Query<Parameters>, Problem>,
+    body: Body,
+) -> Result<Response, Problem> {
+    let upload = Upload::new(&headers, body);
+    intake.tokens.require(Power::Ingest, &headers)?;
+    let Query(parameters) = query?;
+    if parameters.mode == Some(ModeName::Repair) {
+        intake.tokens.require(Power::Admin, &headers)?;
+    }
+    let (since, defaults) = (parameters.since()?, parameters.defaults());
+    let handling = parameters.handling(since, &headers);
+    let wants_outcomes = handling.wants_outcomes;
+
+    // Even a known collection may have been given another `id_field` a moment ago.
+    let control = &intake.services.control;
+    let caught_up = async { Ok(control.catch_up().await?) };
+    let (received, ()) =
+        tokio::try_join!(upload.receive(&headers, &intake.large_bodies), caught_up)?;
+
+    let (is_tiny, collections, packer) =
+        (received.is_tiny(), control.collections(), Arc::clone(&intake));
+    let prepare = move || {
+        let (text, turn) = received.decode()?;
+        let changes = match read(&text, &defaults, &collections) {
+            Ok(changes) => changes,
+            Err(bad) => return Ok(Err(bad)),
+        };
+        let repaired = since.map(|since| one_feed_of(&changes, since)).transpose()?.flatten();
+        Ok::<_, Problem>(Ok((packer.pack(changes, &handling), repaired, turn)))
+    };
+    let prepared = match is_tiny {
+        true => prepare()?,
+        false => tokio::task::spawn_blocking(prepare).await.map_err(Problem::retry_later)??,
+    };
+    let (batches, repaired, turn) = match prepared {
+        Ok(prepared) => prepared,
+        Err(bad) => return Ok(answer::refused(bad)),
+    };
+    if let (Some(since), Some(feed)) = (since, repaired) {
+        let view = &intake.services.view;
+        view.catch_up(view.lane_of(&feed.tenant), Proof::Probe).await?;
+        if !since.leads_to(&view.read(|snapshot| snapshot.feed(&feed))?.cursor(since.feed)) {
+            return Err(Code::CursorExpired
+                .because("`since` has expired; take a new cursor, then a new export"));
+        }
+    }
+
+    let accepted = intake.accept(batches).await?;
+    drop(turn);
+    let changes = accepted.changes;
+    if !wants_outcomes {
+        return Ok(
+            ([(PREFERENCE_APPLIED, "respond-async")], answer::accepted(changes)).into_response()
+        );
+    }
+    Ok(accepted.outcomes().await.map_or_else(|| answer::accepted(changes), answer::decided))
+}
+
+impl Parameters {
+    fn since(&self) -> Result<Option<Cursor>, Problem> {
+        if self.since.is_some() && self.mode != Some(ModeName::Repair) {
+            return Err(Code::InvalidRequest.because("`since` needs mode=repair"));
+        }
+        Ok(self.since.as_deref().map(str::parse).transpose()?)
+    }
+
+    fn defaults(&self) -> Defaults {
+        Defaults {
+            tenant: self.tenant.clone(),
+            collection: self.collection.clone(),
+            revision: self.revision.unwrap_or(0),
+            bare_objects: self.format.is_some(),
+        }
+    }
+
+    fn handling(&self, since: Option<Cursor>, headers: &HeaderMap) -> Handling {
+        let traceparent = headers.get("traceparent").and_then(|value| value.to_str().ok());
+        Handling {
+            mode: match self.mode {
+                None => Mode::Versioned,
+                Some(ModeName::Backfill) => Mode::Backfill,
+                Some(ModeName::Repair) => {
+                    Mode::Repair { since: since.map(|at| (at.epoch, at.after)) }
+                }
+            },
+            wants_outcomes: !Prefer::of(headers).respond_async,
+            traceparent: traceparent
+                .filter(|value| value.len() == TRACEPARENT_BYTES)
+                .map(Into::into),
+        }
+    }
+}
+
+fn read(
+    text: &[u8],
+    defaults: &Defaults,
+    collections: &Collections,
+) -> Result<Vec<Queued>, Vec<BadChange>> {
+    let changes =
+        body::read(text, defaults, |name| Some(collections.get(name)?.id_field.as_str()))?;
+    let queue = |change: Change| Queued {
+        incarnation: collections[&change.feed.collection].incarnation,
+        change,
+    };
+    Ok(changes.into_iter().map(queue).collect())
+}
+
+/// The feed that `since` belongs to, which every change must be for. `None` without changes.
+fn one_feed_of(
+    changes: &[Queued],
+    since: Cursor,
+) -> Result<Option<scrollgate_protocol::Feed>, Problem> {
+    let mut feeds = changes.iter().map(|queued| &queued.change.feed);
+    let Some(feed) = feeds.next() else { return Ok(None) };
+    if feeds.any(|other| other != feed) {
+        return Err(Code::InvalidRequest.because("with `since`, all changes must be for one feed"));
+    }
+    if FeedTag::of(feed) != since.feed {
+        return Err(
+            Code::InvalidCursor.because("`since` is a cursor of another feed than the changes'")
+        );
+    }
+    Ok(Some(feed.clone()))
+}

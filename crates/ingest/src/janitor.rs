@@ -1,0 +1,89 @@
+//! Chores: measuring and trimming the inbox, and keeping the feed topics' settings right.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use scrollgate_log::{Failure, Lane, Offset, Topic};
+
+use crate::{Services, lanes::Lanes, metrics::METRICS};
+
+const MEASURE_EVERY: Duration = Duration::from_secs(2);
+const TRIM_EVERY: Duration = Duration::from_secs(10);
+const CHECK_TOPICS_EVERY: Duration = Duration::from_mins(1);
+
+pub async fn run(services: Services, lanes: Arc<Lanes>) {
+    let measure = async {
+        loop {
+            let _ = measure_backlog(&services).await;
+            tokio::time::sleep(MEASURE_EVERY).await;
+        }
+    };
+    let trim = async {
+        let mut trimmed = BTreeMap::new();
+        loop {
+            report(trim_inbox(&services, &lanes, &mut trimmed).await);
+            tokio::time::sleep(TRIM_EVERY).await;
+        }
+    };
+    let check = async {
+        loop {
+            tokio::time::sleep(CHECK_TOPICS_EVERY).await;
+            if lanes.owns(0) {
+                report(correct_history(&services).await);
+            }
+        }
+    };
+    tokio::join!(measure, trim, check);
+}
+
+fn report(chore: Result<(), Failure>) {
+    if let Err(error) = chore {
+        tracing::warn!("{error}");
+    }
+}
+
+fn last_decided(services: &Services, lane: Lane) -> Option<Offset> {
+    Some(services.view.status(lane).borrow().position.as_ref()?.inbox?.offset)
+}
+
+/// Every worker measures every lane, so that one without a writer shows too.
+async fn measure_backlog(services: &Services) -> Result<(), Failure> {
+    let ends = services.log.ends(&Topic::Inbox.partitions(services.log.lanes())).await?;
+    for (lane, end) in (0..).zip(ends) {
+        if let Ok(end) = end
+            && services.view.status(lane).borrow().settled
+        {
+            let backlog =
+                end.saturating_sub(last_decided(services, lane).map_or(0, |last| last + 1));
+            METRICS.backlog.with_label_values(&[lane.to_string()]).set(backlog.cast_signed());
+        }
+    }
+    Ok(())
+}
+
+/// The last decided record stays, so that the next writer can recognise the inbox.
+async fn trim_inbox(
+    services: &Services,
+    lanes: &Lanes,
+    trimmed: &mut BTreeMap<Lane, Offset>,
+) -> Result<(), Failure> {
+    for lane in (0..services.log.lanes()).filter(|&lane| lanes.owns(lane)) {
+        if let Some(offset) = last_decided(services, lane)
+            && trimmed.get(&lane) != Some(&offset)
+        {
+            services.log.trim_inbox(lane, offset).await?;
+            trimmed.insert(lane, offset);
+        }
+    }
+    Ok(())
+}
+
+/// A change of `history` that was cut short can leave the topic with another value than control.
+async fn correct_history(services: &Services) -> Result<(), Failure> {
+    for name in services.control.collections().keys() {
+        services.control.catch_up().await?;
+        if let Some(collection) = services.control.collections().get(name) {
+            services.log.set_history(name, collection.history.duration()).await?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,141 @@
+//! Keeping a writer running on each lane of this worker's share.
+
+use std::{
+    collections::BTreeMap,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+use scrollgate_log::{Background, Lane};
+
+use crate::{
+    Services,
+    metrics::METRICS,
+    writer::{Halt, Writer},
+};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(50);
+const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Health {
+    Starting,
+    Running,
+    /// The last attempt to take the lane over failed.
+    Stuck,
+}
+
+struct Owned {
+    part: Background,
+    health: Arc<Mutex<Health>>,
+}
+
+#[derive(Default)]
+pub struct Lanes {
+    /// `None` until this worker has joined the others.
+    owned: Mutex<Option<BTreeMap<Lane, Owned>>>,
+    has_started: AtomicBool,
+}
+
+impl Lanes {
+    pub fn start(services: Services, background: &Background) -> Arc<Self> {
+        let lanes = Arc::<Self>::default();
+        let this = Arc::clone(&lanes);
+        background.thread("lanes", move |background| this.follow_share(&services, background));
+        lanes
+    }
+
+    fn follow_share(
+        &self,
+        services: &Services,
+        background: &Background,
+    ) -> scrollgate_log::Result<()> {
+        // A worker that joined while it rebuilds would take lanes from those that can write them.
+        for lane in 0..services.log.lanes() {
+            background
+                .block_on(services.view.wait_for(lane, |status| status.confirmed_at.is_some()));
+        }
+        let mut share = services.log.share_lanes(background)?;
+        share.mark_changed();
+        while let Some(Ok(())) = background.block_on(share.changed()) {
+            let Some(share) = share.borrow_and_update().clone() else { continue };
+            let mut owned = self.owned.lock();
+            let owned = owned.get_or_insert_default();
+            owned
+                .extract_if(.., |lane, _| !share.contains(lane))
+                .for_each(|(_, lost)| lost.part.stop());
+            for lane in share {
+                owned
+                    .entry(lane)
+                    .or_insert_with(|| Owned::start(services.clone(), lane, background));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn owns(&self, lane: Lane) -> bool {
+        self.owned.lock().as_ref().is_some_and(|owned| owned.contains_key(&lane))
+    }
+
+    /// Lanes that are inherited later do not count while they start: the worker that takes over
+    /// from a dead one is needed most just then.
+    pub fn are_running(&self) -> bool {
+        let owned = self.owned.lock();
+        let Some(owned) = owned.as_ref() else { return false };
+        let any_is = |health| owned.values().any(|lane| *lane.health.lock() == health);
+        self.has_started.fetch_or(!any_is(Health::Starting), Ordering::Relaxed);
+        self.has_started.load(Ordering::Relaxed) && !any_is(Health::Stuck)
+    }
+}
+
+impl Owned {
+    fn start(services: Services, lane: Lane, background: &Background) -> Self {
+        let (part, health) = (background.part(), Arc::new(Mutex::new(Health::Starting)));
+        let shared = Arc::clone(&health);
+        part.thread(format!("lane {lane}"), move |part| {
+            keep_writing(&services, lane, &shared, part)
+        });
+        Self { part, health }
+    }
+}
+
+/// Being fenced does not prove that the lane has moved, so this goes on until the share says so.
+fn keep_writing(
+    services: &Services,
+    lane: Lane,
+    health: &Mutex<Health>,
+    background: &Background,
+) -> scrollgate_log::Result<()> {
+    let mut pause = FIRST_PAUSE;
+    while !background.is_stopping() {
+        let (halt, made_progress) = match Writer::take_over(services, lane, background) {
+            Ok(writer) => {
+                *health.lock() = Health::Running;
+                METRICS.takeovers.inc();
+                METRICS.lanes.inc();
+                let ended = writer.run();
+                METRICS.lanes.dec();
+                ended
+            }
+            Err(Halt::Spent) => continue,
+            Err(halt) => {
+                *health.lock() = Health::Stuck;
+                (halt, false)
+            }
+        };
+        match halt {
+            _ if background.is_stopping() => return Ok(()),
+            Halt::Log(error) if !error.is_transient() => return Err(error),
+            Halt::Spent => continue,
+            Halt::InboxRecreated => tracing::error!(lane, "{halt}"),
+            _ => tracing::warn!(lane, "{halt}; taking the lane over again"),
+        }
+        pause = if made_progress { FIRST_PAUSE } else { LONGEST_PAUSE.min(pause * 2) };
+        background.pause(pause);
+    }
+    Ok(())
+}

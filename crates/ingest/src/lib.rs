@@ -1,0 +1,42 @@
+//! The ingest role. The intake validates changes and makes them durable in the inbox. Each lane's
+//! one writer then decides them, and commits those that apply to the feeds.
+
+mod guard;
+mod intake;
+mod janitor;
+mod lanes;
+mod metrics;
+mod writer;
+
+use std::sync::{Arc, LazyLock};
+
+use scrollgate_log::Background;
+use scrollgate_view::Services;
+use scrollgate_web::Tokens;
+
+pub use intake::{Intake, routes};
+use lanes::Lanes;
+
+pub struct Ingest {
+    pub intake: Arc<Intake>,
+    lanes: Arc<Lanes>,
+}
+
+impl Ingest {
+    pub async fn start(
+        services: Services,
+        tokens: Arc<Tokens>,
+        background: &Background,
+    ) -> scrollgate_log::Result<Self> {
+        LazyLock::force(&metrics::METRICS);
+        let intake = Intake::start(services.clone(), tokens, background).await?.into();
+        let lanes = Lanes::start(services.clone(), background);
+        background.task("janitor", janitor::run(services, Arc::clone(&lanes)));
+        Ok(Self { intake, lanes })
+    }
+
+    /// Whether this worker has started on its share of the lanes, and is not stuck on any.
+    pub fn is_ready(&self) -> bool {
+        self.lanes.are_running()
+    }
+}

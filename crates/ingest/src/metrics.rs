@@ -1,0 +1,63 @@
+use std::sync::LazyLock;
+
+use prometheus::{
+    Histogram, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, register_histogram,
+    register_int_counter, register_int_counter_vec, register_int_gauge, register_int_gauge_vec,
+};
+use scrollgate_log::format::Outcome;
+
+pub struct Metrics {
+    pub accepted: IntCounter,
+    decided: [IntCounter; 4],
+    pub commit_seconds: Histogram,
+    pub takeovers: IntCounter,
+    pub lanes: IntGauge,
+    pub backlog: IntGaugeVec,
+}
+
+pub static METRICS: LazyLock<Metrics> = LazyLock::new(|| register().expect("names are unique"));
+
+fn register() -> prometheus::Result<Metrics> {
+    let decided: IntCounterVec = register_int_counter_vec!(
+        "scrollgate_decided_changes_total",
+        "Changes decided by this worker's writers.",
+        &["outcome"]
+    )?;
+    Ok(Metrics {
+        accepted: register_int_counter!(
+            "scrollgate_accepted_changes_total",
+            "Changes made durable in the inbox."
+        )?,
+        decided: ["applied", "unchanged", "stale", "rejected"]
+            .map(|outcome| decided.with_label_values(&[outcome])),
+        commit_seconds: register_histogram!(
+            "scrollgate_writer_commit_seconds",
+            "Time to write and commit a transaction."
+        )?,
+        takeovers: register_int_counter!(
+            "scrollgate_writer_takeovers_total",
+            "Times that this worker took a lane over."
+        )?,
+        lanes: register_int_gauge!(
+            "scrollgate_writer_lanes",
+            "Lanes that this worker is deciding."
+        )?,
+        backlog: register_int_gauge_vec!(
+            "scrollgate_inbox_backlog_batches",
+            "Batches that wait for the lane's writer.",
+            &["lane"]
+        )?,
+    })
+}
+
+impl Metrics {
+    pub fn count(&self, outcome: Outcome) {
+        let [applied, unchanged, stale, rejected] = &self.decided;
+        match outcome {
+            Outcome::Applied => applied.inc(),
+            Outcome::Unchanged => unchanged.inc(),
+            Outcome::Stale => stale.inc(),
+            Outcome::Rejected(_) => rejected.inc(),
+        }
+    }
+}

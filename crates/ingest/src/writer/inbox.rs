@@ -1,0 +1,75 @@
+//! Reading a lane's inbox, one transaction's worth at a time.
+
+use std::{collections::VecDeque, time::Duration};
+
+use scrollgate_log::{
+    Lane, Reader, Topic,
+    format::{Batch, InboxMark},
+};
+use scrollgate_protocol::limits::MIB;
+
+use super::Halt;
+
+const PATIENCE: Duration = Duration::from_millis(100);
+const POLLS_FOR_LAST: usize = 100;
+/// A transaction ends with the batch that passes either of these.
+const TRANSACTION_BYTES: usize = 4 * MIB;
+const TRANSACTION_CHANGES: usize = 10_000;
+
+pub struct Item {
+    pub mark: InboxMark,
+    /// Or why the record is not one.
+    pub batch: Result<Batch, String>,
+}
+
+pub struct Inbox {
+    reader: Box<dyn Reader>,
+    items: VecDeque<Item>,
+}
+
+impl Inbox {
+    /// Goes on after the last decided record, which must still be in its place.
+    pub fn resume(
+        mut reader: Box<dyn Reader>,
+        lane: Lane,
+        last: Option<InboxMark>,
+    ) -> Result<Self, Halt> {
+        reader.assign(&Topic::Inbox.partition(lane), last.map_or(0, |mark| mark.offset))?;
+        let mut inbox = Self { reader, items: VecDeque::new() };
+        let Some(last) = last else { return Ok(inbox) };
+        for _ in 0..POLLS_FOR_LAST {
+            let is_in_range = inbox.fill()?;
+            match inbox.items.pop_front() {
+                Some(first) if first.mark == last => return Ok(inbox),
+                None if is_in_range => {}
+                _ => return Err(Halt::InboxRecreated),
+            }
+        }
+        Err(Halt::Behind)
+    }
+
+    /// Gives nothing if nothing comes soon.
+    pub fn next(&mut self) -> Result<Vec<Item>, Halt> {
+        if self.items.is_empty() && !self.fill()? {
+            return Err(Halt::LogChanged);
+        }
+        let (mut items, mut changes) = (Vec::new(), 0);
+        while changes < TRANSACTION_CHANGES
+            && let Some(item) = self.items.pop_front()
+        {
+            changes += item.batch.as_ref().map_or(0, |batch| batch.changes.len()).max(1);
+            items.push(item);
+        }
+        Ok(items)
+    }
+
+    /// Says whether the inbox still holds the reader's place.
+    fn fill(&mut self) -> Result<bool, Halt> {
+        let polled = self.reader.poll(PATIENCE, TRANSACTION_BYTES)?;
+        self.items.extend(polled.entries.into_iter().map(|entry| Item {
+            mark: InboxMark::of(entry.offset, &entry.record),
+            batch: Batch::from_record(&entry.record).map_err(|error| error.to_string()),
+        }));
+        Ok(polled.out_of_range.is_empty())
+    }
+}

@@ -1,0 +1,15 @@
+//! What the HTTP routes of both roles share. Every error becomes HTTP here.
+
+mod extract;
+mod list;
+mod metrics;
+mod prefer;
+mod problem;
+mod tokens;
+
+pub use extract::{Json, NoParameters, Path, Query};
+pub use list::{ListParameters, next_link, page_size};
+pub use metrics::measure;
+pub use prefer::{PREFERENCE_APPLIED, Prefer};
+pub use problem::{Code, Problem, ProblemBody};
+pub use tokens::{Power, Tokens, bearer};

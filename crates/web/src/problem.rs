@@ -1,0 +1,147 @@
+//! Errors as RFC 9457 problems.
+
+use axum::{
+    http::{
+        HeaderValue, StatusCode,
+        header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE},
+    },
+    response::{IntoResponse, Response},
+};
+use scrollgate_log::NotFresh;
+use serde::Serialize;
+use utoipa::ToSchema;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Code {
+    InvalidCursor,
+    InvalidRequest,
+    Unauthorized,
+    NotFound,
+    MethodNotAllowed,
+    Rejected,
+    CursorExpired,
+    TooLarge,
+    Unavailable,
+}
+
+impl Code {
+    /// `detail` names the cause and the next step.
+    pub fn because(self, detail: impl ToString) -> Problem {
+        Problem { code: self, detail: detail.to_string() }
+    }
+
+    fn status(self) -> StatusCode {
+        match self {
+            Self::InvalidCursor | Self::InvalidRequest => StatusCode::BAD_REQUEST,
+            Self::Unauthorized => StatusCode::UNAUTHORIZED,
+            Self::NotFound => StatusCode::NOT_FOUND,
+            Self::MethodNotAllowed => StatusCode::METHOD_NOT_ALLOWED,
+            Self::Rejected => StatusCode::CONFLICT,
+            Self::CursorExpired => StatusCode::GONE,
+            Self::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
+            Self::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct Problem {
+    code: Code,
+    detail: String,
+}
+
+#[derive(Serialize, ToSchema)]
+#[schema(as = Problem)]
+pub struct ProblemBody {
+    title: &'static str,
+    status: u16,
+    code: Code,
+    /// The cause, and the next step.
+    detail: String,
+}
+
+impl Problem {
+    pub fn retry_later(cause: impl std::fmt::Display) -> Self {
+        Code::Unavailable.because(format_args!("{cause}; try again"))
+    }
+
+    /// The response, with `members` added to its body.
+    pub fn with(self, members: impl Serialize) -> Response {
+        #[derive(Serialize)]
+        struct Extended<T> {
+            #[serde(flatten)]
+            problem: ProblemBody,
+            #[serde(flatten)]
+            members: T,
+        }
+
+        let Self { code, detail } = self;
+        let status = code.status();
+        let title = status.canonical_reason().unwrap_or_default();
+        let problem = ProblemBody { title, status: status.as_u16(), code, detail };
+        let body = axum::Json(Extended { problem, members });
+        let mut response =
+            (status, [(CONTENT_TYPE, "application/problem+json")], body).into_response();
+        response.headers_mut().extend(match code {
+            Code::Unauthorized => Some((WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))),
+            Code::Unavailable => Some((RETRY_AFTER, HeaderValue::from_static("1"))),
+            _ => None,
+        });
+        response
+    }
+}
+
+impl IntoResponse for Problem {
+    fn into_response(self) -> Response {
+        self.with(())
+    }
+}
+
+impl From<NotFresh> for Problem {
+    fn from(error: NotFresh) -> Self {
+        Self::retry_later(error)
+    }
+}
+
+/// Only the provider's routes meet these, so they may name topics and brokers.
+impl From<scrollgate_log::Error> for Problem {
+    fn from(error: scrollgate_log::Error) -> Self {
+        tracing::warn!(%error, "a request failed");
+        if error.is_transient() {
+            Self::retry_later(error)
+        } else {
+            Code::Unavailable.because(error)
+        }
+    }
+}
+
+impl From<scrollgate_control::Error> for Problem {
+    fn from(error: scrollgate_control::Error) -> Self {
+        match error {
+            scrollgate_control::Error::Invalid(detail) => Code::InvalidRequest.because(detail),
+            scrollgate_control::Error::NotFresh(error) => error.into(),
+            scrollgate_control::Error::Log(error) => error.into(),
+        }
+    }
+}
+
+impl From<scrollgate_view::Error> for Problem {
+    fn from(error: scrollgate_view::Error) -> Self {
+        match error {
+            scrollgate_view::Error::Unsettled => Self::retry_later(error),
+            scrollgate_view::Error::Damaged => Code::Unavailable
+                .because(format_args!("{error}; keep your copy, and tell the provider")),
+            scrollgate_view::Error::Store(error) => {
+                tracing::error!(%error, "could not read the local store");
+                Self::retry_later("this node could not read its local store")
+            }
+        }
+    }
+}
+
+impl From<scrollgate_protocol::MalformedCursor> for Problem {
+    fn from(error: scrollgate_protocol::MalformedCursor) -> Self {
+        Code::InvalidCursor.because(error)
+    }
+}

@@ -1,0 +1,44 @@
+//! The provider's bearer tokens.
+
+use axum::http::{HeaderMap, header::AUTHORIZATION};
+use secrecy::{ExposeSecret, SecretString};
+use sha2::{Digest, Sha256};
+use subtle::ConstantTimeEq;
+
+use crate::{Code, Problem};
+
+/// The admin token can also do what the ingest token can.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Power {
+    Ingest,
+    Admin,
+}
+
+/// Holds hashes, so that comparing takes the same time for every guess.
+pub struct Tokens(Vec<([u8; 32], Power)>);
+
+impl Tokens {
+    pub fn new(admin: &[SecretString], ingest: &[SecretString]) -> Self {
+        let hash = |token: &SecretString| Sha256::digest(token.expose_secret()).into();
+        let admin = admin.iter().map(|token| (hash(token), Power::Admin));
+        Self(admin.chain(ingest.iter().map(|token| (hash(token), Power::Ingest))).collect())
+    }
+
+    pub fn require(&self, needed: Power, headers: &HeaderMap) -> Result<(), Problem> {
+        let is_enough = |offered: &str| {
+            let offered = Sha256::digest(offered);
+            self.0.iter().any(|(hash, power)| *power >= needed && bool::from(hash.ct_eq(&offered)))
+        };
+        match needed {
+            _ if bearer(headers).is_some_and(is_enough) => Ok(()),
+            Power::Ingest => Err("send the ingest token as `Authorization: Bearer <token>`"),
+            Power::Admin => Err("this needs the admin token, as `Authorization: Bearer <token>`"),
+        }
+        .map_err(|detail| Code::Unauthorized.because(detail))
+    }
+}
+
+pub fn bearer(headers: &HeaderMap) -> Option<&str> {
+    let (scheme, token) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then(|| token.trim())
+}
