@@ -1,0 +1,112 @@
+use std::sync::Arc;
+
+use axum::{extract::State, response::IntoResponse};
+use scrollgate_control::{self as control, Settings, Shortening};
+use scrollgate_protocol::CollectionName;
+use scrollgate_web::{Code, Json, ListParameters, NoParameters, Path, Problem, ProblemBody, Query};
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+
+use crate::{Gateway, access::Admin};
+
+#[derive(Serialize, ToSchema)]
+pub struct Collection {
+    name: String,
+    /// The member that holds an object's id.
+    id_field: String,
+    /// How long every change stays readable, such as `90s`, `30d` or `forever`.
+    history: String,
+    /// How long deletes stay.
+    tombstone_retention: String,
+    loading: bool,
+}
+
+impl From<&control::Collection> for Collection {
+    fn from(collection: &control::Collection) -> Self {
+        Self {
+            name: collection.name.to_string(),
+            id_field: collection.id_field.clone(),
+            history: collection.history.to_string(),
+            tombstone_retention: collection.tombstone_retention.to_string(),
+            loading: false,
+        }
+    }
+}
+
+#[derive(Serialize, ToSchema)]
+struct Collections {
+    collections: Vec<Collection>,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct PutParameters {
+    /// Allows a shorter duration, which destroys data.
+    confirm: Option<bool>,
+}
+
+/// Make or change a collection
+#[utoipa::path(
+    put, path = "/admin/collections/{name}", tag = "admin", security(("admin_token" = [])),
+    params(("name" = String, Path), PutParameters),
+    request_body = Settings,
+    responses(
+        (status = 200, body = Collection, description = "It works on every node now."),
+        (status = "default", body = ProblemBody, content_type = "application/problem+json"),
+    ),
+)]
+pub async fn put_collection(
+    State(gateway): State<Arc<Gateway>>,
+    _: Admin,
+    Path(name): Path<CollectionName>,
+    Query(PutParameters { confirm }): Query<PutParameters>,
+    Json(settings): Json<Settings>,
+) -> Result<axum::Json<Collection>, Problem> {
+    let shortening = if confirm == Some(true) { Shortening::Confirmed } else { Shortening::Refuse };
+    let collection = gateway.control.put_collection(&name, settings, shortening).await?;
+    Ok(axum::Json((&collection).into()))
+}
+
+/// Show a collection
+#[utoipa::path(
+    get, path = "/admin/collections/{name}", tag = "admin", security(("admin_token" = [])),
+    params(("name" = String, Path)),
+    responses(
+        (status = 200, body = Collection, description = "Its settings."),
+        (status = "default", body = ProblemBody, content_type = "application/problem+json"),
+    ),
+)]
+pub async fn get_collection(
+    State(gateway): State<Arc<Gateway>>,
+    _: Admin,
+    Path(name): Path<String>,
+    _: Query<NoParameters>,
+) -> Result<axum::Json<Collection>, Problem> {
+    gateway.control.catch_up().await?;
+    match gateway.control.collections().get(name.as_str()) {
+        Some(collection) => Ok(axum::Json(collection.as_ref().into())),
+        None => Err(Code::NotFound.because("there is no such collection; PUT makes one")),
+    }
+}
+
+/// List the collections
+#[utoipa::path(
+    get, path = "/admin/collections", tag = "admin", security(("admin_token" = [])),
+    params(ListParameters),
+    responses(
+        (status = 200, body = Collections, description = "By name. It continues through `Link`."),
+        (status = "default", body = ProblemBody, content_type = "application/problem+json"),
+    ),
+)]
+pub async fn list_collections(
+    State(gateway): State<Arc<Gateway>>,
+    _: Admin,
+    Query(list): Query<ListParameters>,
+) -> Result<impl IntoResponse, Problem> {
+    gateway.control.catch_up().await?;
+    let all = gateway.control.collections();
+    let all = all.values().map(|collection| Collection::from(collection.as_ref()));
+    let (link, collections) = list.page(all, |collection| &collection.name)?;
+    Ok((link, axum::Json(Collections { collections })))
+}

@@ -1,0 +1,23 @@
+//! The admin routes. Each takes [`Admin`](crate::access::Admin) first, which checks the token.
+
+mod collections;
+mod keys;
+mod rejects;
+mod tenants;
+
+use std::sync::Arc;
+
+use utoipa_axum::{router::OpenApiRouter, routes};
+
+use crate::{Gateway, feed};
+
+pub fn routes() -> OpenApiRouter<Arc<Gateway>> {
+    OpenApiRouter::new()
+        .routes(routes!(collections::list_collections))
+        .routes(routes!(collections::get_collection, collections::put_collection))
+        .routes(routes!(keys::create_key, keys::list_keys))
+        .routes(routes!(keys::revoke_key))
+        .routes(routes!(rejects::list_rejects))
+        .routes(routes!(tenants::list_tenants))
+        .merge(feed::routes_on_behalf())
+}

@@ -1,0 +1,137 @@
+//! The feed routes, for tenants and for the provider on their behalf.
+
+mod list;
+mod reader;
+mod request;
+mod stream;
+
+use std::sync::Arc;
+
+use axum::{
+    extract::State,
+    http::{
+        Extensions, HeaderMap, StatusCode, Version,
+        header::{CACHE_CONTROL, CONTENT_TYPE},
+    },
+    middleware::map_response,
+    response::{IntoResponse, Response},
+};
+use scrollgate_protocol::{Feed, Tenant, limits};
+use scrollgate_web::{Code, PREFERENCE_APPLIED, Path, Problem, ProblemBody, Query, next_link};
+use tokio::time::Instant;
+use tower_http::{CompressionLevel, compression::CompressionLayer};
+use utoipa_axum::{router::OpenApiRouter, routes};
+
+use crate::{
+    Gateway,
+    access::{Access, Admin},
+};
+use reader::{Limit, Reader};
+use request::{Mode, Parameters, Request};
+use stream::Stream;
+
+pub fn routes() -> OpenApiRouter<Arc<Gateway>> {
+    finish(OpenApiRouter::new().routes(routes!(list::list_feeds)).routes(routes!(read_feed)))
+}
+
+pub fn routes_on_behalf() -> OpenApiRouter<Arc<Gateway>> {
+    let routes = OpenApiRouter::new().routes(routes!(list::list_feeds_on_behalf));
+    finish(routes.routes(routes!(read_feed_on_behalf)))
+}
+
+fn finish(routes: OpenApiRouter<Arc<Gateway>>) -> OpenApiRouter<Arc<Gateway>> {
+    // A compressor would hold a stream's lines back.
+    let is_whole = |_: StatusCode, _: Version, headers: &HeaderMap, _: &Extensions| {
+        !headers.contains_key(stream::NO_BUFFERING)
+    };
+    routes
+        .layer(CompressionLayer::new().quality(CompressionLevel::Fastest).compress_when(is_whole))
+        .layer(map_response(async |response: Response| ([(CACHE_CONTROL, "no-store")], response)))
+}
+
+/// Read a feed
+///
+/// Each line is a change or a checkpoint, and has a `cursor`. Apply it, and save the cursor. A page
+/// that reaches the end of the feed closes with a checkpoint. Any other has a `Link` to the next.
+#[utoipa::path(
+    get, path = "/feed/{collection}", tag = "feed", security(("key" = [])),
+    params(("collection" = String, Path), Parameters, request::Headers),
+    responses(
+        (status = 200, description = "Lines.", content((String = "application/x-ndjson"), (String = "text/event-stream")),
+            headers(("Link" = String, description = "The next page, unless this one has a checkpoint."))),
+        (status = 410, body = ProblemBody, content_type = "application/problem+json",
+            description = "The cursor has expired. Read again without one, into an empty table."),
+        (status = "default", body = ProblemBody, content_type = "application/problem+json"),
+    ),
+)]
+async fn read_feed(
+    State(gateway): State<Arc<Gateway>>,
+    access: Access,
+    Path(collection): Path<String>,
+    Query(parameters): Query<Parameters>,
+    headers: HeaderMap,
+) -> Result<Response, Problem> {
+    read(gateway, access, &collection, Request::new(parameters, &headers)?).await
+}
+
+/// Read a feed on a tenant's behalf
+#[utoipa::path(
+    get, path = "/admin/tenants/{tenant}/feed/{collection}", tag = "admin", security(("admin_token" = [])),
+    params(("tenant" = String, Path), ("collection" = String, Path), Parameters, request::Headers),
+    responses(
+        (status = 200, description = "As the tenant gets it.", content((String = "application/x-ndjson"), (String = "text/event-stream"))),
+        (status = "default", body = ProblemBody, content_type = "application/problem+json"),
+    ),
+)]
+async fn read_feed_on_behalf(
+    State(gateway): State<Arc<Gateway>>,
+    admin: Admin,
+    Path((tenant, collection)): Path<(Tenant, String)>,
+    Query(parameters): Query<Parameters>,
+    headers: HeaderMap,
+) -> Result<Response, Problem> {
+    let access = Access::on_behalf_of(tenant, admin);
+    read(gateway, access, &collection, Request::new(parameters, &headers)?).await
+}
+
+async fn read(
+    gateway: Arc<Gateway>,
+    access: Access,
+    name: &str,
+    request: Request,
+) -> Result<Response, Problem> {
+    let collection =
+        if access.may_read(name) { gateway.control.collection(name).await? } else { None };
+    let unknown =
+        || Code::NotFound.because("there is no such collection for you; `GET /feed` lists them");
+    let feed = Feed {
+        tenant: access.tenant.clone(),
+        collection: collection.ok_or_else(unknown)?.name.clone(),
+    };
+    let mut reader =
+        Reader::open(Arc::clone(&gateway.view), feed, request.start, request.framing).await?;
+
+    let limit = Limit { changes: request.page_size, bytes: limits::PAGE_BYTES };
+    let (page, applied) = match request.mode {
+        Mode::Stream => return Stream::respond(gateway, access, reader).await,
+        Mode::Page => (reader.page(limit).await?, None),
+        Mode::LongPoll(wait) => {
+            let (deadline, mut watch) = (Instant::now() + wait, reader.watch());
+            let mut page = reader.page(limit).await?;
+            while page.changes == 0 {
+                tokio::select! {
+                    () = watch.moved() => page = reader.page(limit).await?,
+                    () = tokio::time::sleep_until(deadline) => break,
+                    () = gateway.draining.cancelled() => break,
+                    () = access.ended() => break,
+                }
+            }
+            access.check()?;
+            (page, Some([(PREFERENCE_APPLIED, format!("wait={}", wait.as_secs()))]))
+        }
+    };
+    let next = Parameters { cursor: Some(reader.cursor().to_string()), limit: request.limit };
+    let link = next_link((!page.closed).then_some(next));
+    Ok(([(CONTENT_TYPE, request.framing.content_type())], link, applied, page.bytes)
+        .into_response())
+}

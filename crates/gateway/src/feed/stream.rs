@@ -1,0 +1,74 @@
+//! Streams. The connection pulls one chunk at a time, so a reader that stops costs one chunk.
+
+use std::{convert::Infallible, sync::Arc};
+
+use axum::{
+    body::Body,
+    http::{HeaderName, header::CONTENT_TYPE},
+    response::{IntoResponse, Response},
+};
+use futures_util::{StreamExt, stream};
+use scrollgate_protocol::limits::{self, KIB};
+use scrollgate_view::FeedWatch;
+use scrollgate_web::{PREFERENCE_APPLIED, Problem};
+
+use super::reader::{Limit, Reader};
+use crate::{Gateway, access::Access, metrics::METRICS};
+
+/// Tells nginx to pass the response on as it comes.
+pub const NO_BUFFERING: HeaderName = HeaderName::from_static("x-accel-buffering");
+const CHUNK: Limit = Limit { changes: usize::MAX, bytes: 256 * KIB };
+
+pub struct Stream {
+    gateway: Arc<Gateway>,
+    access: Access,
+    reader: Reader,
+    watch: FeedWatch,
+    caught_up: bool,
+}
+
+impl Stream {
+    pub async fn respond(
+        gateway: Arc<Gateway>,
+        access: Access,
+        mut reader: Reader,
+    ) -> Result<Response, Problem> {
+        let watch = reader.watch();
+        // Read before the headers go out, so that an error can have its status.
+        let first = reader.page(CHUNK).await?;
+        let headers = [
+            (CONTENT_TYPE, reader.framing().content_type()),
+            (PREFERENCE_APPLIED, "stream"),
+            (NO_BUFFERING, "no"),
+        ];
+        METRICS.streams.inc();
+        let this = Self { gateway, access, reader, watch, caught_up: first.closed };
+        let rest = stream::unfold(this, |mut this| async { Some((this.next().await?, this)) });
+        let chunks = stream::iter([first.bytes]).chain(rest).map(Ok::<_, Infallible>);
+        Ok((headers, Body::from_stream(chunks)).into_response())
+    }
+
+    /// Any error just ends the stream. The reader meets it again when it reconnects.
+    async fn next(&mut self) -> Option<Vec<u8>> {
+        if self.caught_up {
+            tokio::select! {
+                () = self.watch.moved() => {}
+                () = tokio::time::sleep(limits::HEARTBEAT) => {}
+                () = self.gateway.draining.cancelled() => {}
+                () = self.access.ended() => {}
+            }
+        }
+        if self.gateway.draining.is_cancelled() || self.access.check().is_err() {
+            return None;
+        }
+        let page = self.reader.page(CHUNK).await.ok()?;
+        self.caught_up = page.closed;
+        Some(page.bytes)
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        METRICS.streams.dec();
+    }
+}
