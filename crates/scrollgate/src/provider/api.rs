@@ -1,0 +1,105 @@
+//! Calls to the private listener.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use reqwest::{Client, Method, RequestBuilder, StatusCode, Url, header::LINK, redirect};
+use secrecy::{ExposeSecret, SecretString};
+use serde_json::Value;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_mins(2);
+
+pub struct Api {
+    http: Client,
+    base: Url,
+    token: SecretString,
+}
+
+pub struct Answer {
+    pub status: StatusCode,
+    /// `Null` unless it is JSON.
+    pub body: Value,
+    /// The query of the next page.
+    next: Option<String>,
+}
+
+impl Answer {
+    pub fn success(self) -> Result<Value> {
+        let is_ours = self.body.is_object() || self.status == StatusCode::NO_CONTENT;
+        if self.status.is_success() && is_ours { Ok(self.body) } else { Err(self.failure()) }
+    }
+
+    /// In the server's own words.
+    pub fn failure(&self) -> anyhow::Error {
+        match self.body["detail"].as_str() {
+            Some(detail) => anyhow!("{detail} ({})", self.status),
+            None => anyhow!("the answer ({}) is not scrollgate's; check --url", self.status),
+        }
+    }
+}
+
+impl Api {
+    pub fn new(base: Url, token: SecretString) -> Result<Self> {
+        ensure!(
+            ["http", "https"].contains(&base.scheme()),
+            "--url must start with http:// or https://"
+        );
+        let http = Client::builder().redirect(redirect::Policy::none());
+        let is_local = matches!(base.host_str(), Some("127.0.0.1" | "localhost" | "[::1]"));
+        let http = if is_local { http.no_proxy() } else { http };
+        Ok(Self {
+            http: http.connect_timeout(CONNECT_TIMEOUT).timeout(TIMEOUT).build()?,
+            base,
+            token,
+        })
+    }
+
+    /// Each segment is escaped, so a tenant's name stays one segment.
+    fn url(&self, path: &[&str]) -> Url {
+        let mut url = self.base.clone();
+        url.path_segments_mut().expect("an HTTP URL has a path").pop_if_empty().extend(path);
+        url
+    }
+
+    pub fn request(&self, method: Method, path: &[&str]) -> RequestBuilder {
+        self.request_to(method, self.url(path))
+    }
+
+    fn request_to(&self, method: Method, url: Url) -> RequestBuilder {
+        self.http.request(method, url).bearer_auth(self.token.expose_secret())
+    }
+
+    pub async fn send(&self, request: RequestBuilder) -> Result<Answer> {
+        let answer = async {
+            let response = request.send().await?;
+            let link = response.headers().get(LINK).and_then(|link| link.to_str().ok());
+            let next =
+                link.and_then(|link| Some(link.strip_prefix("<?")?.split_once('>')?.0.into()));
+            let status = response.status();
+            let body = serde_json::from_slice(&response.bytes().await?).unwrap_or_default();
+            anyhow::Ok(Answer { status, body, next })
+        };
+        let answer = answer.await.map_err(|error| anyhow!("{}", error.root_cause()));
+        answer
+            .with_context(|| format!("no answer from {}", self.base.origin().ascii_serialization()))
+    }
+
+    pub async fn call(&self, request: RequestBuilder) -> Result<Value> {
+        self.send(request).await?.success()
+    }
+
+    /// The items of every page. The path's last segment names the member that holds them.
+    pub async fn list(&self, path: &[&str]) -> Result<Vec<Value>> {
+        let (mut url, mut items) = (self.url(path), Vec::new());
+        loop {
+            let mut answer = self.send(self.request_to(Method::GET, url.clone())).await?;
+            url.set_query(answer.next.take().as_deref());
+            let page = answer.success()?[path[path.len() - 1]].take();
+            items.extend(serde_json::from_value::<Vec<Value>>(page)?);
+            if url.query().is_none() {
+                return Ok(items);
+            }
+        }
+    }
+}

@@ -1,0 +1,115 @@
+//! Wiring: the log, control, the view and the roles of one process.
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::Result;
+use scrollgate_control::{Control, Error, Shortening};
+use scrollgate_gateway::Gateway;
+use scrollgate_ingest::Ingest;
+use scrollgate_log::{
+    Background, Log,
+    embedded::EmbeddedLog,
+    kafka::{self, KafkaLog},
+};
+use scrollgate_view::{Keep, Services, View};
+use scrollgate_web::Tokens;
+use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
+
+use super::DataDir;
+use crate::config::Config;
+
+/// Kafka may be starting too.
+const START_PATIENCE: Duration = Duration::from_secs(30);
+
+pub struct Node {
+    view: Arc<View>,
+    pub ingest: Option<Ingest>,
+    pub gateway: Option<Arc<Gateway>>,
+}
+
+impl Node {
+    pub async fn start(
+        config: &Config,
+        data_dir: &DataDir,
+        tokens: Arc<Tokens>,
+        draining: &CancellationToken,
+        background: &Background,
+    ) -> Result<Self> {
+        let log = open_log(config, data_dir, background).await?;
+        let control = Arc::new(Control::start(&log, background)?);
+        patiently(|| set_up_collections(config, &*log, &control)).await?;
+
+        let keep = if config.gateway { Keep::Lines } else { Keep::States };
+        let view = View::start(&log, &control, &data_dir.cache("view"), keep, background)?;
+        let services = Services { log, control, view: Arc::clone(&view) };
+        let mut node = Self { view, ingest: None, gateway: None };
+        if config.gateway {
+            let (rejects, tokens) = (data_dir.cache("rejects"), Arc::clone(&tokens));
+            node.gateway =
+                Some(Gateway::start(&services, tokens, &rejects, draining.clone(), background)?);
+        }
+        if config.ingest {
+            node.ingest = Some(Ingest::start(services, tokens, background).await?);
+        }
+        Ok(node)
+    }
+
+    /// Says why not.
+    pub fn readiness(&self) -> Result<(), &'static str> {
+        if !self.view.is_ready() {
+            Err("this node is catching up with the log, or cannot reach it")
+        } else if self.ingest.as_ref().is_some_and(|ingest| !ingest.is_ready()) {
+            Err("this worker is not deciding all of its lanes")
+        } else {
+            Ok(())
+        }
+    }
+}
+
+async fn open_log(
+    config: &Config,
+    data_dir: &DataDir,
+    background: &Background,
+) -> Result<Arc<dyn Log>> {
+    let Some(brokers) = config.kafka.clone() else {
+        let directory = data_dir.embedded_log();
+        tracing::info!("no Kafka is set, so the log is kept in {}", directory.display());
+        return Ok(Arc::new(EmbeddedLog::open(&directory, config.lanes, background)?));
+    };
+    tracing::info!(brokers, "connecting to Kafka");
+    let settings =
+        kafka::Settings { brokers, prefix: config.topic_prefix.clone(), lanes: config.lanes };
+    Ok(Arc::new(patiently(|| async { Ok(KafkaLog::connect(settings.clone()).await?) }).await?))
+}
+
+/// Makes those of the configuration, and checks the topics of the others.
+async fn set_up_collections(
+    config: &Config,
+    log: &dyn Log,
+    control: &Control,
+) -> Result<(), Error> {
+    control.catch_up().await?;
+    for (name, collection) in control.collections().iter() {
+        log.keep_history(name, collection.history.duration()).await?;
+    }
+    for (name, settings) in &config.collections {
+        control.put_collection(name, settings.clone(), Shortening::Skip).await?;
+    }
+    Ok(())
+}
+
+async fn patiently<T, F: Future<Output = Result<T, Error>>>(
+    attempt: impl Fn() -> F,
+) -> Result<T, Error> {
+    let deadline = Instant::now() + START_PATIENCE;
+    loop {
+        match attempt().await {
+            Err(error) if error.is_transient() && Instant::now() < deadline => {
+                tracing::debug!("{error}; trying again");
+                sleep(Duration::from_millis(500)).await;
+            }
+            outcome => return outcome,
+        }
+    }
+}
