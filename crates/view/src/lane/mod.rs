@@ -3,6 +3,9 @@
 //! A commit becomes visible partition by partition. So records are held back until a position has
 //! been read, and every record that it names, and are then let through together.
 
+#[cfg(test)]
+mod tests;
+
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
     sync::Arc,

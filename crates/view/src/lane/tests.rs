@@ -1,0 +1,136 @@
+use scrollgate_log::format::{FeedRecord, ObjectState, Stamp};
+use scrollgate_protocol::{Tally, Timestamp};
+
+use super::*;
+
+const GENERATION: u64 = 7;
+
+/// An assembly that follows `orders` and `users`, and what has been read into it.
+struct Lane {
+    assembly: Assembly,
+    positions: Offset,
+}
+
+impl Lane {
+    fn settled() -> Self {
+        let mut lane = Self { assembly: Assembly::new(BTreeMap::new()), positions: 0 };
+        ["orders", "users"].iter().for_each(|name| lane.assembly.follow(&name.parse().unwrap()));
+        lane.assembly.take_rewinds();
+        lane.survey();
+        assert!(lane.status().settled);
+        lane
+    }
+
+    fn record(&mut self, collection: &str, number: u64, lane_sequence: u64) {
+        let (time, tally) = (Timestamp(0), Tally::default());
+        let record = FeedRecord {
+            tenant: "acme".parse().unwrap(),
+            incarnation: 1,
+            id: "id".parse().unwrap(),
+            stamp: Stamp { generation: GENERATION, number, lane_sequence, sequence: 1, time, tally },
+            state: ObjectState { content: None, version: None, revision: 0 },
+            traceparent: None,
+            line: "{}".into(),
+        };
+        self.assembly.receive_record(&collection.parse().unwrap(), Held { offset: number, record });
+    }
+
+    fn position(&mut self, sequence: u64, marks: &[(&str, u64)]) {
+        let marks = marks.iter().map(|&(name, number)| {
+            (name.parse().unwrap(), Mark { incarnation: 1, generation: GENERATION, number })
+        });
+        let position = Position { sequence, marks: marks.collect(), ..Position::default() };
+        self.assembly.receive_position(self.positions, position);
+        self.positions += 1;
+    }
+
+    /// Every partition turns out to have been read to its end.
+    fn survey(&mut self) {
+        self.assembly.assemble(self.positions);
+        let highest_seen = self.assembly.highest_seen();
+        let moment = Moment { at: Instant::now(), positions_read_to: self.positions, highest_seen };
+        self.assembly.reach(moment, self.positions);
+        self.assembly.assemble(self.positions);
+    }
+
+    /// The lane sequences that are let through now.
+    fn released(&mut self) -> BTreeSet<u64> {
+        self.assembly.assemble(self.positions);
+        let records = self.assembly.take_step().apply.into_iter().flat_map(|(_, held)| held);
+        records.map(|held| held.record.stamp.lane_sequence).collect()
+    }
+
+    fn status(&self) -> Status {
+        self.assembly.status(|_| 0)
+    }
+}
+
+#[test]
+fn a_transaction_is_let_through_whole_in_any_order_of_arrival() {
+    let parts: [fn(&mut Lane); 3] = [
+        |lane| lane.record("users", 1, 1),
+        |lane| lane.record("orders", 1, 2),
+        |lane| lane.position(2, &[("users", 1), ("orders", 1)]),
+    ];
+    for order in [[0, 1, 2], [0, 2, 1], [1, 0, 2], [1, 2, 0], [2, 0, 1], [2, 1, 0]] {
+        let mut lane = Lane::settled();
+        let steps = order.map(|part| {
+            parts[part](&mut lane);
+            lane.released()
+        });
+        assert_eq!(steps, [[].into(), [].into(), [1, 2].into()], "{order:?}");
+        assert_eq!((lane.status().settled, lane.status().applied_to), (true, 1));
+    }
+}
+
+#[test]
+fn records_of_the_next_transaction_stay_held() {
+    let mut lane = Lane::settled();
+    lane.record("users", 1, 1);
+    lane.record("users", 2, 2);
+    lane.position(1, &[("users", 1)]);
+    lane.position(3, &[("users", 2), ("orders", 1)]);
+    assert_eq!(lane.released(), [1].into());
+    assert_eq!(lane.status().applied_to, 1);
+}
+
+#[test]
+fn after_a_gap_the_lane_is_withheld_until_it_is_read_to_its_end() {
+    let mut lane = Lane::settled();
+    lane.record("users", 2, 2);
+    lane.position(2, &[("users", 2)]);
+    assert_eq!(lane.released(), [2].into());
+    assert!(!lane.status().settled);
+    lane.survey();
+    assert!(lane.status().settled);
+}
+
+#[test]
+fn a_spilled_lane_is_withheld_until_a_position_covers_the_spill() {
+    let mut lane = Lane::settled();
+    lane.record("users", 1, 1);
+    lane.record("users", 2, 2);
+    lane.position(1, &[("users", 1)]);
+    lane.assembly.spill();
+    lane.survey();
+    assert!(!lane.status().settled);
+    lane.position(2, &[("users", 2)]);
+    lane.survey();
+    assert!(lane.status().settled);
+}
+
+#[test]
+fn a_partition_is_short_only_after_a_second_reading() {
+    let (mut lane, users) = (Lane::settled(), "users".parse::<CollectionName>().unwrap());
+    lane.record("users", 1, 1);
+    lane.position(2, &[("users", 2)]);
+    lane.survey();
+    assert_eq!(lane.assembly.take_rewinds(), [Topic::Feed(users.clone())].into());
+    assert!(!lane.status().settled && lane.status().short.is_empty());
+
+    lane.record("users", 1, 1);
+    lane.survey();
+    lane.survey();
+    assert!(lane.status().settled);
+    assert!(lane.status().short.keys().eq([&users]));
+}

@@ -1,0 +1,49 @@
+//! A Kafka broker of one's own, which may be killed.
+
+use std::{net::TcpListener, process::Command};
+
+use tempfile::TempDir;
+
+use crate::repository;
+
+pub struct Broker {
+    directory: TempDir,
+    port: u16,
+}
+
+impl Broker {
+    pub fn start() -> Self {
+        // Below the range that the system hands out, so that the ports stay free during an outage.
+        let is_free = |port| TcpListener::bind(("127.0.0.1", port)).is_ok();
+        let mut ports = std::iter::repeat_with(|| rand::random_range(20_000..30_000));
+        let port = ports.find(|&port| is_free(port) && is_free(port + 1)).unwrap();
+        let broker = Self { directory: TempDir::new().unwrap(), port };
+        broker.resume();
+        broker
+    }
+
+    pub fn address(&self) -> String {
+        format!("127.0.0.1:{}", self.port)
+    }
+
+    pub fn kill(&self) {
+        self.script("stop");
+    }
+
+    pub fn resume(&self) {
+        self.script("start");
+    }
+
+    fn script(&self, verb: &str) {
+        let mut script = Command::new(repository().join("deploy/kafka/cluster"));
+        script.arg(verb).arg(self.directory.path()).args(["1", &self.port.to_string()]);
+        let output = script.output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    }
+}
+
+impl Drop for Broker {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}

@@ -1,0 +1,55 @@
+//! Runs the `scrollgate` binary as processes on loopback, and drives them as users would.
+//!
+//! Anything unexpected panics, because every caller is a test or a benchmark.
+
+mod broker;
+mod http;
+mod kafka;
+mod node;
+mod process;
+mod replica;
+
+use std::{
+    path::Path,
+    thread,
+    time::{Duration, Instant},
+};
+
+pub use broker::Broker;
+pub use http::{Call, Lines, Reply, client};
+pub use kafka::{Kafka, RawRecord};
+pub use nix::sys::signal::Signal;
+pub use node::{ADMIN_TOKEN, INGEST_TOKEN, Node};
+pub use process::{Ended, Process, scrollgate};
+pub use replica::{Replica, checksum};
+
+/// Long enough for a loaded machine. No test relies on anything being quicker.
+pub const PATIENCE: Duration = Duration::from_secs(90);
+
+pub fn repository() -> &'static Path {
+    Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/.."))
+}
+
+/// Waits until `look` finds something.
+#[track_caller]
+pub fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
+    let started = Instant::now();
+    loop {
+        if let Some(found) = look() {
+            return found;
+        }
+        assert!(started.elapsed() < PATIENCE, "gave up waiting for {what}");
+        thread::sleep((started.elapsed() / 10).clamp(Duration::from_millis(5), PATIENCE / 500));
+    }
+}
+
+/// Waits until `holds` does.
+#[track_caller]
+pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
+    eventually(what, || holds().then_some(()));
+}
+
+#[track_caller]
+pub fn assert_mentions(text: &str, wanted: &str) {
+    assert!(text.contains(wanted), "{wanted:?} is not in {text:?}");
+}

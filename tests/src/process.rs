@@ -1,0 +1,110 @@
+//! Child processes that end with their handle.
+
+use std::{
+    env, fs,
+    process::{Child, Command},
+    thread,
+};
+
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
+use tempfile::TempDir;
+
+use crate::{assert_mentions, eventually};
+
+/// The binary that Cargo built for this run, without the caller's `SCROLLGATE_*` variables.
+pub fn scrollgate() -> Command {
+    let mut command = Command::new(env::var_os("CARGO_BIN_EXE_scrollgate").expect("run by Cargo"));
+    for (name, _) in env::vars().filter(|(name, _)| name.starts_with("SCROLLGATE_")) {
+        command.env_remove(name);
+    }
+    command
+}
+
+pub struct Process {
+    child: Child,
+    /// Output goes to files, because a full pipe would stop the process.
+    output: TempDir,
+}
+
+#[derive(Debug)]
+pub struct Ended {
+    /// `None` if a signal ended it.
+    pub code: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Process {
+    pub fn start(command: &mut Command) -> Self {
+        let output = TempDir::new().unwrap();
+        let file = |name| fs::File::create(output.path().join(name)).unwrap();
+        let child = command.stdout(file("stdout")).stderr(file("stderr")).spawn();
+        Self { child: child.unwrap_or_else(|error| panic!("{command:?}: {error}")), output }
+    }
+
+    pub fn run(command: &mut Command) -> Ended {
+        Self::start(command).wait()
+    }
+
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill(Pid::from_raw(self.id().cast_signed()), signal).unwrap();
+    }
+
+    pub fn wait(&mut self) -> Ended {
+        let status = eventually("a process to end", || self.child.try_wait().unwrap());
+        Ended { code: status.code(), stdout: self.stdout(), stderr: self.stderr() }
+    }
+
+    /// Waits until `look` finds something. The process must not end meanwhile.
+    #[track_caller]
+    pub fn until<T>(&mut self, what: &str, mut look: impl FnMut(&Self) -> Option<T>) -> T {
+        eventually(what, || {
+            let ended = self.child.try_wait().unwrap();
+            look(self).or_else(|| ended.map(|status| panic!("{status} while waiting for {what}")))
+        })
+    }
+
+    pub fn stdout(&self) -> String {
+        self.read("stdout")
+    }
+
+    pub fn stderr(&self) -> String {
+        self.read("stderr")
+    }
+
+    fn read(&self, name: &str) -> String {
+        String::from_utf8_lossy(&fs::read(self.output.path().join(name)).unwrap()).into()
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.child.kill().and_then(|()| self.child.wait());
+        if thread::panicking() {
+            eprintln!("--- standard error of process {} ---\n{}", self.id(), self.stderr());
+        }
+    }
+}
+
+impl Ended {
+    /// Its standard output.
+    #[track_caller]
+    pub fn success(self) -> String {
+        assert_eq!(self.code, Some(0), "{self:?}");
+        self.stdout
+    }
+
+    #[track_caller]
+    pub fn failure(self, message: &str) -> Self {
+        assert_eq!(self.code, Some(1), "{self:?}");
+        assert_mentions(&self.stderr, message);
+        self
+    }
+}

@@ -1,0 +1,159 @@
+//! The admin routes.
+
+use reqwest::Method;
+use scrollgate_harness::{Call, INGEST_TOKEN, Kafka, Replica};
+use serde_json::{Value, json};
+
+use crate::acme::{Acme, each, upserts};
+
+on_both_logs!(revoking_a_key_ends_its_streams, tenants_are_listed_in_pages);
+
+fn new_key(acme: &Acme, terms: Value) -> (String, String) {
+    let key = acme.admin(Method::POST, "/tenants/acme/keys").json(&terms).expect(201).json();
+    let [id, secret] = ["id", "key"].map(|member| key[member].as_str().unwrap().to_owned());
+    (id, secret)
+}
+
+fn revoking_a_key_ends_its_streams(acme: &Acme) {
+    let (id, key) = new_key(acme, json!({ "label": "CRM" }));
+    let list = || acme.admin(Method::GET, "/tenants/acme/keys").expect(200);
+    assert_eq!(each(list().json()["keys"].as_array().unwrap(), "label"), json!([null, "CRM"]));
+    assert!(!list().text().contains(&key));
+
+    let mut stream = acme.feed(&key, "/users").header("prefer", "stream").open();
+    let revoke = |tenant| acme.admin(Method::DELETE, &format!("/tenants/{tenant}/keys/{id}"));
+    revoke("other").problem(404, "not_found", "no key");
+    revoke("acme").expect(204);
+    stream.wait_for_end();
+    acme.feed(&key, "/users").problem(401, "unauthorized", "revoked");
+    assert_eq!(list().json()["keys"].as_array().unwrap().len(), 1);
+    acme.users("").expect(200);
+}
+
+fn tenants_are_listed_in_pages(acme: &Acme) {
+    acme.put_collection("teams", json!({}));
+    acme.write(upserts(0..2, 0));
+    acme.write(json!([
+        { "collection": "teams", "object": { "id": 1 } },
+        { "tenant": "a/b &é", "object": { "id": 1 } },
+    ]));
+    let first = acme.admin(Method::GET, "/tenants?limit=1").expect(200);
+    let feeds = json!([{ "collection": "users", "count": 1 }]);
+    assert_eq!(first.json(), json!({ "tenants": [{ "tenant": "a/b &é", "feeds": feeds }] }));
+    let last = acme.admin(Method::GET, &format!("/tenants{}", first.next().unwrap())).expect(200);
+    let feeds =
+        json!([{ "collection": "teams", "count": 1 }, { "collection": "users", "count": 2 }]);
+    assert_eq!(last.json(), json!({ "tenants": [{ "tenant": "acme", "feeds": feeds }] }));
+    assert_eq!(last.next(), None);
+}
+
+#[test]
+fn a_put_changes_only_what_it_names_and_shortens_only_when_confirmed() {
+    let acme = Acme::embedded();
+    acme.put_collection("orders", json!({ "id_field": "number" }));
+    let expected = json!({
+        "name": "orders", "id_field": "number", "history": "30d",
+        "tombstone_retention": "forever", "loading": false,
+    });
+    assert_eq!(acme.put_collection("orders", json!({ "history": "30d" })), expected);
+
+    let shorten = |query| {
+        let request = acme.admin(Method::PUT, &format!("/collections/orders{query}"));
+        request.json(&json!({ "history": "90s" }))
+    };
+    shorten("").problem(400, "invalid_request", "confirm=true");
+    assert_eq!(acme.admin(Method::GET, "/collections/orders").expect(200).json(), expected);
+    shorten("?confirm=true").expect(200);
+    let all = acme.admin(Method::GET, "/collections").expect(200).json();
+    assert_eq!(each(all["collections"].as_array().unwrap(), "history"), json!(["90s", "1h"]));
+
+    acme.ingest("tenant=acme&collection=orders&format=objects", r#"{"number":5}"#).expect(200);
+    assert!(Replica::of(&acme, &acme.key, "orders").objects.contains_key("5"));
+}
+
+#[test]
+#[ignore = "needs Kafka; use tests/run"]
+fn history_is_the_topics_compaction_lag() {
+    let kafka = Kafka::shared();
+    let node = kafka.node("gateway");
+    for (history, lag) in [("2h", 7_200_000), ("forever", i64::MAX), ("90s", 90_000)] {
+        let request = node.admin(Method::PUT, "/collections/users?confirm=true");
+        request.json(&json!({ "history": history })).expect(200);
+        let settings = kafka.settings("feed.users");
+        assert_eq!(settings["min.compaction.lag.ms"], lag.to_string());
+        assert_eq!(settings["cleanup.policy"], "compact");
+    }
+}
+
+#[test]
+fn bad_and_unsupported_settings_are_refused_by_name() {
+    let acme = Acme::embedded();
+    for (body, detail) in [
+        (r#"{"history":"soon"}"#, "history"),
+        (r#"{"histroy":"1h"}"#, "histroy"),
+        (r#"{"id_field":""}"#, "id_field"),
+        (r#"{"loading":true}"#, "loading"),
+        (r#"{"tombstone_retention":"30d"}"#, "tombstone_retention"),
+        ("[]", "JSON object"),
+    ] {
+        let request = acme.admin(Method::PUT, "/collections/new").body(body);
+        request.problem(400, "invalid_request", detail);
+    }
+    acme.admin(Method::PUT, "/collections/_all").problem(400, "invalid_request", "a-z");
+    acme.admin(Method::GET, "/collections/new").problem(404, "not_found", "no such collection");
+    for (body, detail) in [
+        (r#"{"expires_at":"tomorrow"}"#, "RFC 3339"),
+        (r#"{"history_from":"2026-03-01T00:00:00Z"}"#, "history_from"),
+    ] {
+        let request = acme.admin(Method::POST, "/tenants/acme/keys").body(body);
+        request.problem(400, "invalid_request", detail);
+    }
+}
+
+#[test]
+fn a_key_reads_only_its_collections() {
+    let acme = Acme::embedded();
+    acme.put_collection("teams", json!({}));
+    let (_, key) = new_key(&acme, json!({ "collections": ["teams"] }));
+    acme.feed(&key, "/teams").expect(200);
+    let [hidden, missing] = ["/users", "/nothing"].map(|path| acme.feed(&key, path).expect(404));
+    assert_eq!(hidden.body, missing.body);
+    let feeds = acme.feed(&key, "").expect(200).json();
+    assert_eq!(each(feeds["feeds"].as_array().unwrap(), "collection"), json!(["teams"]));
+}
+
+#[test]
+fn a_key_and_its_streams_end_when_it_expires() {
+    let acme = Acme::embedded();
+    let soon = std::time::SystemTime::now() + std::time::Duration::from_secs(5);
+    let (_, key) =
+        new_key(&acme, json!({ "expires_at": humantime::format_rfc3339(soon).to_string() }));
+    acme.feed(&key, "/users").header("prefer", "stream").open().wait_for_end();
+    acme.feed(&key, "/users").problem(401, "unauthorized", "expired");
+}
+
+#[test]
+fn the_provider_reads_a_feed_as_its_tenant_does() {
+    let acme = Acme::embedded();
+    acme.write(upserts(0..3, 0));
+    for path in ["", "/users", "/users?limit=1"] {
+        let own = acme.feed(&acme.key, path).expect(200);
+        let on_behalf = acme.admin(Method::GET, &format!("/tenants/acme/feed{path}")).expect(200);
+        assert_eq!((on_behalf.text(), on_behalf.next()), (own.text(), own.next()));
+    }
+}
+
+#[test]
+fn every_admin_route_needs_the_admin_token_and_the_private_listener() {
+    let acme = Acme::embedded();
+    let routes = crate::openapi::operations(&acme);
+    let routes: Vec<_> = routes.iter().filter(|(_, path)| path.starts_with("/admin")).collect();
+    assert!(routes.len() >= 10);
+    for (method, path) in routes {
+        for token in [INGEST_TOKEN, &acme.key, ""] {
+            let request = acme.private(method.clone(), path).bearer_auth(token);
+            request.problem(401, "unauthorized", "admin token");
+        }
+        acme.public(method.clone(), path).problem(404, "not_found", "no such route");
+    }
+}

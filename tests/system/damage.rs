@@ -1,0 +1,143 @@
+//! Kafka's own data going missing or wrong. It must show, and must spare other feeds.
+
+use reqwest::Method;
+use scrollgate_harness::{Call, Kafka, RawRecord, Replica, Signal, eventually, wait_until};
+use serde_json::{Value, json};
+
+use crate::acme::{Acme, upserts};
+
+fn wait_for_410(acme: &Acme, replica: &Replica) {
+    wait_until("410", || {
+        let page = acme.users(&format!("?cursor={}", replica.cursor)).reply();
+        // Until the loss is noticed, the gateway still has all that the cursor covers.
+        assert!(page.status != 200 || page.lines().len() == 1, "{}", page.text());
+        page.status == 410
+    });
+}
+
+/// The write may be answered with 202 while the lane is taken over again.
+fn write_until_decided(acme: &Acme, changes: &Value) {
+    wait_until("a write", || acme.post("", changes.to_string()).reply().status == 200);
+}
+
+#[test]
+#[ignore = "needs Kafka; use tests/run"]
+fn a_topic_recreated_under_a_running_node_expires_its_cursors() {
+    let kafka = Kafka::shared();
+    let acme = Acme::on(kafka.node("ingest,gateway"));
+    acme.put_collection("teams", json!({}));
+    acme.write(json!({ "collection": "teams", "object": { "id": 1 } }));
+    acme.write(upserts(0..5, 0));
+    let (old, mut teams) = (acme.replica(), Replica::of(&acme, &acme.key, "teams"));
+
+    kafka.delete("feed.users");
+    wait_for_410(&acme, &old);
+    // The new topic grows past the old cursor, which must not come back to life.
+    write_until_decided(&acme, &upserts(3..20, 0));
+    wait_for_410(&acme, &old);
+    assert_eq!(acme.replica().objects.len(), 17);
+    teams.sync(&acme, &acme.key, "teams");
+    assert_eq!(teams.changes_read, 1);
+}
+
+#[test]
+#[ignore = "needs Kafka; use tests/run"]
+fn a_gateway_that_was_away_notices_a_recreated_topic() {
+    let kafka = Kafka::shared();
+    let [away, other] = ["gateway", "ingest,gateway"].map(|roles| Acme::on(kafka.node(roles)));
+    other.write(upserts(0..5, 0));
+    let old = away.replica();
+    away.stop(Signal::SIGTERM).success();
+    other.stop(Signal::SIGTERM).success();
+
+    kafka.delete("feed.users");
+    other.resume();
+    write_until_decided(&other, &upserts(100..150, 0));
+    away.resume();
+    away.users(&format!("?cursor={}", old.cursor)).problem(410, "cursor_expired", "read again");
+    assert_eq!(away.replica().objects, other.replica().objects);
+    assert_eq!(away.replica().objects.len(), 50);
+}
+
+#[test]
+#[ignore = "needs Kafka; use tests/run"]
+fn a_feed_that_lost_a_record_is_withheld_and_its_neighbours_are_served() {
+    let kafka = Kafka::shared();
+    let acme = Acme::on(kafka.node("ingest,gateway"));
+    let shorten = acme.admin(Method::PUT, "/collections/users?confirm=true");
+    shorten.json(&json!({ "history": "0s" })).expect(200);
+    kafka.compact_eagerly("feed.users");
+    acme.write(upserts(0..3, 0));
+
+    // A plain consumer can read the records, and a tombstone has the cleaner remove one.
+    let victim = kafka
+        .records("feed.users")
+        .into_iter()
+        .find(|record| record.key == r#"["acme",1,"1"]"#)
+        .unwrap();
+    let line: Value = serde_json::from_str(victim.value.as_ref().unwrap()).unwrap();
+    assert_eq!(line["object"]["id"], 1);
+    let tombstone = RawRecord { value: None, ..victim };
+    kafka.produce("feed.users", &tombstone);
+    let mut round = 0;
+    wait_until("the cleaner", || {
+        round += 1;
+        acme.write(
+            (0..40)
+                .map(|tenant| json!({ "tenant": tenant, "object": { "id": 1, "round": round } }))
+                .collect(),
+        );
+        let records = kafka.records("feed.users");
+        !records.iter().any(|record| record.key == tombstone.key && record.value.is_some())
+    });
+
+    assert_eq!(acme.metric("scrollgate_view_mismatched_feeds"), 0.0);
+    acme.wipe();
+    acme.users("").problem(503, "unavailable", "disagrees");
+    assert_eq!(acme.metric("scrollgate_view_mismatched_feeds"), 1.0);
+    let refusal = acme.post("", upserts(7..8, 0).to_string()).expect(409).json();
+    assert_eq!(refusal["rejected"][0]["code"], "feed_damaged");
+    for tenant in 0..40 {
+        let replica = Replica::of(&acme, &acme.new_key(&tenant.to_string()), "users");
+        assert_eq!(replica.objects["1"]["round"], round);
+    }
+}
+
+#[test]
+#[ignore = "needs Kafka; use tests/run"]
+fn another_programs_records_block_nothing() {
+    let kafka = Kafka::shared();
+    let acme = Acme::on(kafka.node("ingest,gateway"));
+    let junk = |partition| RawRecord { partition, key: "junk".into(), value: Some("{".into()) };
+    for topic in ["inbox", "feed.users", "positions", "receipts", "rejects", "control"] {
+        (0..kafka.partitions(topic)).for_each(|partition| kafka.produce(topic, &junk(partition)));
+    }
+    acme.write(upserts(0..3, 0));
+    assert_eq!(acme.replica().objects.len(), 3);
+    let reject = eventually("a reject for each lane", || {
+        acme.admin(Method::GET, "/rejects").expect(200).json()["rejects"].get(3).cloned()
+    });
+    assert_eq!(reject["code"], "malformed_record");
+}
+
+#[test]
+#[ignore = "needs Kafka; use tests/run"]
+fn a_recreated_inbox_stops_its_lanes_until_the_documented_remedy() {
+    let kafka = Kafka::shared();
+    let acme = Acme::on(kafka.node("ingest,gateway"));
+    acme.write(upserts(0..1, 0));
+    acme.write(upserts(1..2, 0));
+    let mut replica = acme.replica();
+
+    kafka.delete("inbox");
+    kafka.create("inbox", 4, &[("retention.ms", "-1")]);
+    wait_until("the alarm", || acme.log().contains("the inbox has been recreated"));
+    assert!(!acme.is_ready());
+
+    acme.stop(Signal::SIGTERM).success();
+    kafka.delete("positions");
+    acme.resume();
+    acme.write(upserts(2..3, 0));
+    replica.sync(&acme, &acme.key, "users");
+    assert_eq!(replica.changes_read, 3);
+}

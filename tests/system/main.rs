@@ -1,0 +1,37 @@
+//! The `scrollgate` binary, driven from outside.
+
+/// Runs each test on one node with both roles: once on the embedded log, and once on Kafka.
+macro_rules! on_both_logs {
+    ($($test:ident),* $(,)?) => {
+        mod embedded {$(
+            #[test]
+            fn $test() {
+                super::$test(&$crate::acme::Acme::embedded());
+            }
+        )*}
+
+        mod kafka {$(
+            #[test]
+            #[ignore = "needs Kafka; use tests/run"]
+            fn $test() {
+                let node = scrollgate_harness::Kafka::shared().node("ingest,gateway");
+                super::$test(&$crate::acme::Acme::on(node));
+            }
+        )*}
+    };
+}
+
+mod acme;
+mod admin;
+mod bodies;
+mod cluster;
+mod commands;
+mod configuration;
+mod consumers;
+mod damage;
+mod lifecycle;
+mod openapi;
+mod outage;
+mod reading;
+mod streams;
+mod versions;

@@ -1,0 +1,50 @@
+//! `/openapi.json`.
+
+use reqwest::Method;
+use scrollgate_harness::{ADMIN_TOKEN, Call, Node};
+use serde_json::Value;
+
+use crate::acme::Acme;
+
+fn document(node: &Node) -> Value {
+    node.public(Method::GET, "/openapi.json").expect(200).json()
+}
+
+/// Every method and path in the document, with `users` for each parameter.
+pub fn operations(node: &Node) -> Vec<(Method, String)> {
+    let mut operations = Vec::new();
+    for (path, methods) in document(node)["paths"].as_object().unwrap() {
+        let segments =
+            path.split('/').map(|part| if part.starts_with('{') { "users" } else { part });
+        let path = segments.collect::<Vec<_>>().join("/");
+        for method in methods.as_object().unwrap().keys() {
+            operations.push((method.to_uppercase().parse().unwrap(), path.clone()));
+        }
+    }
+    operations
+}
+
+#[test]
+fn every_operation_exists_and_refuses_unknown_parameters() {
+    let acme = Acme::embedded();
+    for (method, path) in operations(&acme) {
+        let path = format!("{path}?surprise=1");
+        let request = match path.starts_with("/feed") {
+            true => acme.public(method, &path).bearer_auth(&acme.key),
+            false => acme.private(method, &path).bearer_auth(ADMIN_TOKEN),
+        };
+        request.problem(400, "invalid_request", "surprise");
+    }
+}
+
+#[test]
+fn every_reference_resolves() {
+    let document = document(&Node::embedded());
+    let text = document.to_string();
+    let references: Vec<_> = text.split(r##""$ref":"#"##).skip(1).collect();
+    assert!(!references.is_empty());
+    for reference in references {
+        let (pointer, _) = reference.split_once('"').unwrap();
+        assert!(document.pointer(pointer).is_some(), "{pointer}");
+    }
+}

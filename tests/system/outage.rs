@@ -1,0 +1,34 @@
+//! Kafka out of reach. This takes a broker of its own.
+
+use reqwest::Method;
+use scrollgate_harness::{Broker, Call, Kafka, wait_until};
+
+use crate::acme::{Acme, upserts};
+
+#[test]
+#[ignore = "needs Java and Maven; use tests/run"]
+fn a_node_cut_off_from_kafka_certifies_nothing_and_recovers_by_itself() {
+    let broker = Broker::start();
+    let acme = Acme::on(Kafka::at(broker.address()).node("ingest,gateway"));
+    acme.write(upserts(0..3, 0));
+    let (mut replica, mut stream) = (acme.replica(), acme.stream("").open());
+
+    broker.kill();
+    let page = acme.users("").expect(200);
+    assert!(page.next().is_some() && !page.text().contains("checkpoint"), "{}", page.text());
+    acme.users(page.next().unwrap()).problem(503, "unavailable", "caught up");
+    acme.feed("sgk_maybe_new", "/users").expect(503);
+    acme.post("", upserts(3..4, 0).to_string()).expect(503);
+    wait_until("/readyz to fail", || !acme.is_ready());
+    stream.wait_for_end();
+    acme.users("?limit=1").expect(503);
+    assert!(acme.metric(r#"scrollgate_view_lag_seconds{lane="0"}"#) > 25.0);
+    assert_eq!(acme.metric("scrollgate_view_mismatched_feeds"), 0.0);
+    acme.private(Method::GET, "/healthz").expect(200);
+
+    broker.resume();
+    acme.wait_until_ready();
+    wait_until("a write", || acme.post("", upserts(3..5, 0).to_string()).reply().status == 200);
+    replica.sync(&acme, &acme.key, "users");
+    assert_eq!(replica.changes_read, 5);
+}

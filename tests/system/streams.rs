@@ -1,0 +1,108 @@
+//! Long polls, streams and server-sent events.
+
+use std::{
+    fs, thread,
+    time::{Duration, Instant},
+};
+
+use scrollgate_harness::{Call, Lines, Replica, wait_until};
+use serde_json::{Value, json};
+
+use crate::acme::{Acme, each, upserts};
+
+on_both_logs!(a_stream_has_the_backlog_and_then_each_change, a_long_poll_is_held_until_a_change);
+
+fn a_stream_has_the_backlog_and_then_each_change(acme: &Acme) {
+    acme.write(upserts(0..2_500, 200));
+    let mut stream = acme.stream("").header("accept-encoding", "gzip").open();
+    assert_eq!(stream.header("preference-applied"), Some("stream"));
+    assert_eq!(stream.header("x-accel-buffering"), Some("no"));
+    assert_eq!(stream.header("cache-control"), Some("no-store"));
+
+    let mut replica = Replica::default();
+    replica.apply(&stream.until_checkpoint());
+    assert_eq!(replica.objects.len(), 2_500);
+    for deleted in 1..=3 {
+        acme.write(json!({ "operation": "delete", "object_id": deleted }));
+        replica.apply(&stream.next_changes());
+        assert_eq!(replica.objects.len(), 2_500 - deleted);
+    }
+}
+
+fn a_long_poll_is_held_until_a_change(acme: &Acme) {
+    let started = Instant::now();
+    let empty = acme.users("").header("prefer", "wait=1").expect(200);
+    assert!(started.elapsed() >= Duration::from_secs(1));
+    assert_eq!(empty.header("preference-applied"), Some("wait=1"));
+    assert_eq!(each(&empty.lines(), "operation"), json!(["checkpoint"]));
+
+    thread::scope(|scope| {
+        let held = scope.spawn(|| acme.users("").header("prefer", "wait=60").expect(200));
+        // Gives the poll a second's start.
+        acme.users("").header("prefer", "wait=1").expect(200);
+        acme.write(upserts(0..1, 0));
+        let lines = held.join().unwrap().lines();
+        assert_eq!(each(&lines, "operation"), json!(["upsert", "checkpoint"]));
+    });
+}
+
+#[test]
+fn an_idle_stream_repeats_its_checkpoint() {
+    let acme = Acme::embedded();
+    acme.write(upserts(0..1, 0));
+    let mut stream = acme.stream("?cursor=now").open();
+    assert_eq!(stream.until_checkpoint(), stream.until_checkpoint());
+}
+
+fn next_event(events: &mut Lines) -> Value {
+    let [id, data, blank] = [(); 3].map(|()| events.text().unwrap());
+    let line: Value = serde_json::from_str(data.strip_prefix("data: ").unwrap()).unwrap();
+    assert_eq!((id.strip_prefix("id: "), &*blank), (line["cursor"].as_str(), ""));
+    line
+}
+
+#[test]
+fn events_carry_the_lines_and_resume_from_the_last_id() {
+    let acme = Acme::embedded();
+    acme.write(upserts(0..2, 0));
+    let lines = acme.users("").expect(200).lines();
+    let events = |query| acme.users(query).header("accept", "text/event-stream");
+
+    let mut all = events("").open();
+    assert_eq!(all.header("content-type"), Some("text/event-stream"));
+    assert_eq!([(); 3].map(|()| next_event(&mut all)), lines[..]);
+    acme.write(upserts(2..3, 0));
+    assert_eq!(next_event(&mut all)["object_id"], "2");
+
+    let resumed =
+        events("?cursor=now").header("last-event-id", lines[0]["cursor"].as_str().unwrap());
+    assert_eq!(next_event(&mut resumed.open()), lines[1]);
+}
+
+#[test]
+fn a_reader_that_stops_reading_holds_little_and_slows_nobody() {
+    const OBJECTS: u32 = 640;
+    let acme = Acme::embedded();
+    for first in (0..OBJECTS).step_by(160) {
+        acme.write(upserts(first..first + 160, 100_000));
+    }
+    let mut stalled = acme.stream("").open();
+    let mut live = acme.stream("?cursor=now").open();
+    let view_bytes = || fs::metadata(acme.data_dir().join("view.cache/data.mdb")).unwrap().len();
+    let before = view_bytes();
+
+    for id in OBJECTS..OBJECTS + 300 {
+        acme.write(upserts(id..id + 1, 0));
+        assert_eq!(live.next_changes()[0]["object_id"], id.to_string());
+    }
+    // The sockets' buffers take some megabytes of the 64, and the gateway must hold no more.
+    assert!(acme.metric("scrollgate_served_changes_total") < 300.0 + f64::from(OBJECTS) / 2.0);
+    // Under a held snapshot no page is reused, and each commit would add 20 KiB or more.
+    assert!(view_bytes() - before < 2 << 20);
+
+    let mut replica = Replica::default();
+    replica.apply(&stalled.until_checkpoint());
+    assert_eq!(replica.changes_read, u64::from(OBJECTS) + 300);
+    drop((stalled, live));
+    wait_until("the streams to be let go", || acme.metric("scrollgate_streams") == 0.0);
+}
