@@ -21,6 +21,8 @@ const OUTPUTS: [&str; 3] = ["bare-feed", "bare-receipts", "bare-positions"];
 fn consumer(kafka: &Kafka, topic: &str) -> BaseConsumer {
     let mut config = kafka.client();
     config.set("group.id", kafka.name("bare")).set("fetch.wait.max.ms", "100");
+    // The report of an automatic commit would end a poll early.
+    config.set("enable.auto.commit", "false");
     let consumer: BaseConsumer = config.set("socket.nagle.disable", "true").create().unwrap();
     let mut list = TopicPartitionList::new();
     list.add_partition_offset(&kafka.name(topic), 0, Offset::Beginning).unwrap();
