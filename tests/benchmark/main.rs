@@ -1,6 +1,7 @@
 //! Measures one ingest worker and one gateway on a broker of their own. It checks every answer, so
 //! that an error never counts as speed.
 
+mod crowd;
 mod hop;
 mod rates;
 
@@ -19,6 +20,7 @@ fn main() {
     let kafka = Kafka::at(broker.address());
     let start = |role| {
         let node = Node::start(|serve| {
+            serve.env("SCROLLGATE_HINTS_ALLOW_NETWORKS", "127.0.0.1/32");
             kafka.configure(serve.env("SCROLLGATE_LANES", LANES.to_string()), role);
         });
         node.ready()
@@ -30,6 +32,8 @@ fn main() {
     println!("pages            {:>9.0} changes/s", rates::pages(&gateway));
     println!("bare Kafka hop   {}", hop::measure(&kafka));
     println!("POST to stream   {}", write_to_stream(&worker, &gateway));
+    println!("beside a backfill{}", crowd::neighbour(&worker, &gateway));
+    println!("change to hint   {}", crowd::hints(&worker, &gateway));
     for signal in [Signal::SIGTERM, Signal::SIGKILL, Signal::SIGSTOP] {
         let seconds = takeover(&worker, &start("ingest"), signal).as_secs_f64();
         println!("takeover         {seconds:>9.1} s after {signal}");
@@ -68,7 +72,10 @@ impl Delays {
             thread::sleep(Self::IDLE);
             once(round)
         });
-        let mut delays = all.collect::<Vec<_>>().split_off(Self::WARM_UP as usize);
+        Self::sorted(all.collect::<Vec<_>>().split_off(Self::WARM_UP as usize))
+    }
+
+    fn sorted(mut delays: Vec<Duration>) -> Self {
         delays.sort();
         Self(delays)
     }
@@ -76,8 +83,10 @@ impl Delays {
 
 impl fmt::Display for Delays {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let millis = |percent: usize| self.0[self.0.len() * percent / 100].as_secs_f64() * 1e3;
-        write!(f, "{:>9.1} ms median, {:.1} ms at the 95th percentile", millis(50), millis(95))
+        let millis =
+            |percent: usize| self.0[(self.0.len() - 1) * percent / 100].as_secs_f64() * 1e3;
+        let [median, p95, p99, most] = [50, 95, 99, 100].map(millis);
+        write!(f, "{median:>9.1} ms median, p95 {p95:.1}, p99 {p99:.1}, at most {most:.1}")
     }
 }
 

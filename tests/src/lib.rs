@@ -3,8 +3,10 @@
 //! Anything unexpected panics, because every caller is a test or a benchmark.
 
 mod broker;
+mod browser;
 mod http;
 mod kafka;
+mod mock;
 mod node;
 mod process;
 mod replica;
@@ -16,8 +18,10 @@ use std::{
 };
 
 pub use broker::Broker;
+pub use browser::Browser;
 pub use http::{Call, Lines, Reply, client};
 pub use kafka::{Kafka, RawRecord};
+pub use mock::{Answer, Mock, Received};
 pub use nix::sys::signal::Signal;
 pub use node::{ADMIN_TOKEN, INGEST_TOKEN, Node};
 pub use process::{Ended, Process, scrollgate};

@@ -86,6 +86,11 @@ impl Node {
         self.process.lock().wait()
     }
 
+    /// For the next start.
+    pub fn reconfigure(&self, adjust: impl FnOnce(&mut Command)) {
+        adjust(&mut self.command.lock());
+    }
+
     /// Starts again as before, and waits until ready.
     pub fn resume(&self) {
         assert!(!self.is_running.swap(true, Ordering::SeqCst), "stop the node first");

@@ -2,7 +2,10 @@
 
 use std::ops::{Deref, Range};
 
-use reqwest::blocking::{Body, RequestBuilder};
+use reqwest::{
+    Method,
+    blocking::{Body, RequestBuilder},
+};
 use scrollgate_harness::{Call, Node, Replica};
 use serde_json::{Value, json};
 
@@ -19,6 +22,12 @@ impl Acme {
     pub fn on(node: Node) -> Self {
         node.put_collection("users", json!({}));
         Self { key: node.new_key("acme"), node }
+    }
+
+    /// The id and the secret of another key of acme's.
+    pub fn key_with(&self, terms: Value) -> (String, String) {
+        let key = self.admin(Method::POST, "/tenants/acme/keys").json(&terms).expect(201).json();
+        ["id", "key"].map(|member| key[member].as_str().unwrap().to_owned()).into()
     }
 
     /// `query` may add parameters, each starting with `&`.

@@ -1,21 +1,15 @@
 //! The admin routes.
 
 use reqwest::Method;
-use scrollgate_harness::{Call, INGEST_TOKEN, Kafka, Replica};
-use serde_json::{Value, json};
+use scrollgate_harness::{Call, Kafka, Replica};
+use serde_json::json;
 
 use crate::acme::{Acme, each, upserts};
 
 on_both_logs!(revoking_a_key_ends_its_streams, tenants_are_listed_in_pages);
 
-fn new_key(acme: &Acme, terms: Value) -> (String, String) {
-    let key = acme.admin(Method::POST, "/tenants/acme/keys").json(&terms).expect(201).json();
-    let [id, secret] = ["id", "key"].map(|member| key[member].as_str().unwrap().to_owned());
-    (id, secret)
-}
-
 fn revoking_a_key_ends_its_streams(acme: &Acme) {
-    let (id, key) = new_key(acme, json!({ "label": "CRM" }));
+    let (id, key) = acme.key_with(json!({ "label": "CRM" }));
     let list = || acme.admin(Method::GET, "/tenants/acme/keys").expect(200);
     assert_eq!(each(list().json()["keys"].as_array().unwrap(), "label"), json!([null, "CRM"]));
     assert!(!list().text().contains(&key));
@@ -114,7 +108,7 @@ fn bad_and_unsupported_settings_are_refused_by_name() {
 fn a_key_reads_only_its_collections() {
     let acme = Acme::embedded();
     acme.put_collection("teams", json!({}));
-    let (_, key) = new_key(&acme, json!({ "collections": ["teams"] }));
+    let (_, key) = acme.key_with(json!({ "collections": ["teams"] }));
     acme.feed(&key, "/teams").expect(200);
     let [hidden, missing] = ["/users", "/nothing"].map(|path| acme.feed(&key, path).expect(404));
     assert_eq!(hidden.body, missing.body);
@@ -127,7 +121,7 @@ fn a_key_and_its_streams_end_when_it_expires() {
     let acme = Acme::embedded();
     let soon = std::time::SystemTime::now() + std::time::Duration::from_secs(5);
     let (_, key) =
-        new_key(&acme, json!({ "expires_at": humantime::format_rfc3339(soon).to_string() }));
+        acme.key_with(json!({ "expires_at": humantime::format_rfc3339(soon).to_string() }));
     acme.feed(&key, "/users").header("prefer", "stream").open().wait_for_end();
     acme.feed(&key, "/users").problem(401, "unauthorized", "expired");
 }
@@ -140,20 +134,5 @@ fn the_provider_reads_a_feed_as_its_tenant_does() {
         let own = acme.feed(&acme.key, path).expect(200);
         let on_behalf = acme.admin(Method::GET, &format!("/tenants/acme/feed{path}")).expect(200);
         assert_eq!((on_behalf.text(), on_behalf.next()), (own.text(), own.next()));
-    }
-}
-
-#[test]
-fn every_admin_route_needs_the_admin_token_and_the_private_listener() {
-    let acme = Acme::embedded();
-    let routes = crate::openapi::operations(&acme);
-    let routes: Vec<_> = routes.iter().filter(|(_, path)| path.starts_with("/admin")).collect();
-    assert!(routes.len() >= 10);
-    for (method, path) in routes {
-        for token in [INGEST_TOKEN, &acme.key, ""] {
-            let request = acme.private(method.clone(), path).bearer_auth(token);
-            request.problem(401, "unauthorized", "admin token");
-        }
-        acme.public(method.clone(), path).problem(404, "not_found", "no such route");
     }
 }

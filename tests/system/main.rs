@@ -21,6 +21,7 @@ macro_rules! on_both_logs {
     };
 }
 
+mod access;
 mod acme;
 mod admin;
 mod bodies;
@@ -28,10 +29,14 @@ mod cluster;
 mod commands;
 mod configuration;
 mod consumers;
+mod credentials;
 mod damage;
+mod hints;
 mod lifecycle;
 mod openapi;
 mod outage;
+mod provider;
+mod quotas;
 mod reading;
 mod streams;
 mod versions;

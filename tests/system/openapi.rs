@@ -10,13 +10,10 @@ fn document(node: &Node) -> Value {
     node.public(Method::GET, "/openapi.json").expect(200).json()
 }
 
-/// Every method and path in the document, with `users` for each parameter.
+/// Every method and path in the document.
 pub fn operations(node: &Node) -> Vec<(Method, String)> {
     let mut operations = Vec::new();
     for (path, methods) in document(node)["paths"].as_object().unwrap() {
-        let segments =
-            path.split('/').map(|part| if part.starts_with('{') { "users" } else { part });
-        let path = segments.collect::<Vec<_>>().join("/");
         for method in methods.as_object().unwrap().keys() {
             operations.push((method.to_uppercase().parse().unwrap(), path.clone()));
         }
@@ -28,8 +25,8 @@ pub fn operations(node: &Node) -> Vec<(Method, String)> {
 fn every_operation_exists_and_refuses_unknown_parameters() {
     let acme = Acme::embedded();
     for (method, path) in operations(&acme) {
-        let path = format!("{path}?surprise=1");
-        let request = match path.starts_with("/feed") {
+        let path = format!("{}?surprise=1", path.replace(['{', '}'], ""));
+        let request = match ["/feed", "/hints", "/openapi"].iter().any(|it| path.starts_with(it)) {
             true => acme.public(method, &path).bearer_auth(&acme.key),
             false => acme.private(method, &path).bearer_auth(ADMIN_TOKEN),
         };

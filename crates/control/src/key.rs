@@ -1,11 +1,12 @@
-use std::{collections::BTreeSet, ops::Deref};
+use std::sync::Arc;
 
 use data_encoding::HEXLOWER;
-use scrollgate_protocol::{CollectionName, Tenant, Timestamp};
+use scrollgate_protocol::{Tenant, Timestamp};
 use secrecy::SecretString;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
-use tokio_util::sync::CancellationToken;
+
+use crate::{Grant, Scope, new_id};
 
 /// Lets secret scanners recognise a key.
 const SECRET_PREFIX: &str = "sgk_";
@@ -13,7 +14,6 @@ const LABEL_BYTES: usize = 256;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Key {
-    /// Starts with the time, so that ids sort by age.
     pub id: String,
     pub tenant: Tenant,
     /// The secret's SHA-256. The secret is random, so a slow hash would add nothing.
@@ -25,8 +25,7 @@ pub struct Key {
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct KeyTerms {
     pub label: Option<String>,
-    /// `None` is every collection, also those made later.
-    pub collections: Option<BTreeSet<CollectionName>>,
+    pub collections: Scope,
     pub expires_at: Option<Timestamp>,
 }
 
@@ -35,54 +34,32 @@ impl Key {
         if terms.label.as_ref().is_some_and(|label| label.len() > LABEL_BYTES) {
             return Err(format!("label is longer than the limit of {LABEL_BYTES} bytes"));
         }
-        let created_at = Timestamp::now();
-        let id = format!("key_{:012x}{:012x}", created_at.0, rand::random::<u64>() >> 16);
+        let (id, created_at) = new_id("key");
         let secret = format!("{SECRET_PREFIX}{}", HEXLOWER.encode(&rand::random::<[u8; 24]>()));
-        Ok((Self { id, tenant, hash: sha256(&secret), created_at, terms }, secret.into()))
+        Ok((Self { id, tenant, hash: hash(&secret), created_at, terms }, secret.into()))
     }
 
-    pub fn may_read(&self, collection: &str) -> bool {
-        self.terms.collections.as_ref().is_none_or(|allowed| allowed.contains(collection))
+    /// Whether a credential is of this kind, rather than one of the provider's.
+    pub fn is_spelled_by(credential: &str) -> bool {
+        credential.starts_with(SECRET_PREFIX)
     }
 }
 
-/// `None` for what cannot be a key, so that it costs no question to the log.
-pub(crate) fn hash(secret: &str) -> Option<String> {
-    secret.starts_with(SECRET_PREFIX).then(|| sha256(secret))
-}
-
-fn sha256(secret: &str) -> String {
+pub(crate) fn hash(secret: &str) -> String {
     HEXLOWER.encode(&Sha256::digest(secret))
 }
 
-/// A key that will tell of its revocation.
+/// A key whose grant will tell of its revocation.
 #[derive(Debug)]
 pub struct LiveKey {
-    pub(crate) key: Key,
-    pub(crate) revoked: CancellationToken,
+    pub key: Key,
+    pub grant: Arc<Grant>,
 }
 
-impl LiveKey {
-    pub fn is_valid(&self) -> bool {
-        !self.revoked.is_cancelled() && self.terms.expires_at.is_none_or(|at| Timestamp::now() < at)
-    }
-
-    /// Waits until the key expires or is revoked.
-    pub async fn ended(&self) {
-        match self.terms.expires_at {
-            Some(at) => {
-                let lifetime = at.since(Timestamp::now());
-                let _ = tokio::time::timeout(lifetime, self.revoked.cancelled()).await;
-            }
-            None => self.revoked.cancelled().await,
-        }
-    }
-}
-
-impl Deref for LiveKey {
-    type Target = Key;
-
-    fn deref(&self) -> &Key {
-        &self.key
+impl From<Key> for LiveKey {
+    fn from(key: Key) -> Self {
+        let KeyTerms { collections, expires_at, .. } = key.terms.clone();
+        let grant = Grant { collections, expires_at, ..Grant::unlimited(key.tenant.clone()) };
+        Self { key, grant: grant.into() }
     }
 }

@@ -1,22 +1,26 @@
-//! Collections and keys. They are records of the control topic, of which every process has a copy.
+//! Collections, keys and hint endpoints: records of the control topic, which every process copies.
 //!
 //! The topic has no compare-and-set, so its records are safe in any order.
 
 mod collection;
+mod endpoint;
+mod grant;
 mod key;
 mod state;
 
 use std::sync::Arc;
 
 use parking_lot::RwLock;
-use scrollgate_log::{Background, Log, NotFresh, Tail, Topic};
-use scrollgate_protocol::{CollectionName, Tenant, limits};
+use scrollgate_log::{Background, Log, News, NotFresh, Record, Tail, Topic};
+use scrollgate_protocol::{CollectionName, Tenant, Timestamp, limits};
 use secrecy::SecretString;
 use tokio::sync::Mutex;
 
 pub use collection::{Collection, Collections, Settings, Shortening};
+pub use endpoint::{Endpoint, EndpointId, EndpointTerms, HintBody};
+pub use grant::{Grant, Scope};
 pub use key::{Key, KeyTerms, LiveKey};
-use state::{Fact, State};
+use state::{Fact, Keeper, State};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -39,9 +43,16 @@ impl Error {
     }
 }
 
+/// It starts with the time, so that ids sort by age.
+fn new_id(kind: &str) -> (String, Timestamp) {
+    let now = Timestamp::now();
+    (format!("{kind}_{:012x}{:012x}", now.0, rand::random::<u64>() >> 16), now)
+}
+
 pub struct Control {
     log: Arc<dyn Log>,
     state: Arc<RwLock<State>>,
+    new_endpoints: Arc<News<EndpointId>>,
     tail: Tail,
     /// A change of settings reads the old ones, so this process makes one at a time.
     changing_settings: Mutex<()>,
@@ -50,11 +61,18 @@ pub struct Control {
 impl Control {
     /// Starts to follow the topic. The copy is not whole before the first [`Self::catch_up`].
     pub fn start(log: &Arc<dyn Log>, background: &Background) -> scrollgate_log::Result<Self> {
-        let state = Arc::<RwLock<State>>::default();
-        let from = [(Topic::Control.partition(0), 0)];
+        let (state, new_endpoints) = (Arc::default(), Arc::default());
+        let keeper =
+            Keeper { state: Arc::clone(&state), new_endpoints: Arc::clone(&new_endpoints) };
         let tail =
-            Tail::start("control", log, from, state::Keeper(Arc::clone(&state)), background)?;
-        Ok(Self { log: Arc::clone(log), state, tail, changing_settings: Mutex::default() })
+            Tail::start("control", log, [(Topic::Control.partition(0), 0)], keeper, background)?;
+        Ok(Self {
+            log: Arc::clone(log),
+            state,
+            new_endpoints,
+            tail,
+            changing_settings: Mutex::default(),
+        })
     }
 
     /// Waits until the copy has every change that was answered before this call.
@@ -92,7 +110,7 @@ impl Control {
         let history = new.history.duration();
         self.log.keep_history(name, history).await?;
         if old != Some(&new) {
-            self.record(Fact::Collection(new.clone())).await?;
+            self.record(Fact::Collection(new.clone()).to_record()).await?;
             self.log.set_history(name, history).await?;
         }
         Ok(new)
@@ -105,15 +123,15 @@ impl Control {
         terms: KeyTerms,
     ) -> Result<(Key, SecretString), Error> {
         let (key, secret) = Key::mint(tenant, terms).map_err(Error::Invalid)?;
-        self.record(Fact::Key(key.clone())).await?;
+        self.record(Fact::Key(key.clone()).to_record()).await?;
         Ok((key, secret))
     }
 
     /// The key with this secret, unless it is unknown, expired or revoked.
     pub async fn authenticate(&self, secret: &str) -> Result<Option<Arc<LiveKey>>, NotFresh> {
-        let Some(hash) = key::hash(secret) else { return Ok(None) };
+        let hash = key::hash(secret);
         let key = self.find(|state| state.keys_by_hash.get(&hash).cloned()).await?;
-        Ok(key.filter(|key| key.is_valid()))
+        Ok(key.filter(|key| key.grant.is_valid()))
     }
 
     /// A tenant's keys that are not revoked, oldest first.
@@ -127,7 +145,8 @@ impl Control {
     pub async fn revoke_key(&self, tenant: &Tenant, id: &str) -> Result<bool, Error> {
         let known = self.find(|state| state.ever_had(tenant, id).then_some(())).await?.is_some();
         if known {
-            self.record(Fact::Revocation { tenant: tenant.clone(), id: id.into() }).await?;
+            self.record(Fact::Revocation { tenant: tenant.clone(), id: id.into() }.to_record())
+                .await?;
         }
         Ok(known)
     }
@@ -141,8 +160,8 @@ impl Control {
         Ok(look(&self.state.read()))
     }
 
-    async fn record(&self, fact: Fact) -> Result<(), Error> {
-        self.log.append(&Topic::Control.partition(0), fact.to_record()).await?;
+    async fn record(&self, record: Record) -> Result<(), Error> {
+        self.log.append(&Topic::Control.partition(0), record).await?;
         // The record is durable. Waiting only spares this node's next caller an older answer.
         let _ = self.catch_up().await;
         Ok(())

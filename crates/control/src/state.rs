@@ -4,15 +4,14 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use foldhash::{HashMap, HashSet};
 use parking_lot::RwLock;
-use scrollgate_log::{Entry, Partition, Record, Sink, format};
+use scrollgate_log::{Entry, News, Partition, Record, Sink, format};
 use scrollgate_protocol::Tenant;
 use serde::{Deserialize, Serialize};
-use tokio_util::sync::CancellationToken;
 
-use crate::{Collection, Collections, Key, LiveKey};
+use crate::{Collection, Collections, Endpoint, EndpointId, Key, LiveKey};
 
 /// A stored format.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Fact {
     Collection(Collection),
@@ -22,6 +21,7 @@ pub enum Fact {
         tenant: Tenant,
         id: String,
     },
+    Endpoint(Endpoint),
 }
 
 impl Fact {
@@ -30,6 +30,7 @@ impl Fact {
             Self::Collection(collection) => format!("collection/{}", collection.name),
             Self::Key(key) => format!("key/{}", key.id),
             Self::Revocation { id, .. } => format!("revocation/{id}"),
+            Self::Endpoint(endpoint) => endpoint.name().to_record_key(),
         };
         format::json_record(key, self)
     }
@@ -41,12 +42,25 @@ pub struct State {
     pub keys: HashMap<Tenant, BTreeMap<String, Arc<LiveKey>>>,
     pub keys_by_hash: HashMap<String, Arc<LiveKey>>,
     revoked: HashSet<(Tenant, String)>,
+    /// In the order of the log.
+    pub endpoints: HashMap<Tenant, Vec<Arc<Endpoint>>>,
 }
 
 impl State {
     pub fn ever_had(&self, tenant: &Tenant, id: &str) -> bool {
         self.keys.get(tenant).is_some_and(|keys| keys.contains_key(id))
             || self.revoked.contains(&(tenant.clone(), id.into()))
+    }
+
+    pub fn is_live(&self, endpoint: &Endpoint) -> bool {
+        let key = |id| self.keys.get(&endpoint.tenant)?.get(id);
+        endpoint.terms.key.as_ref().is_none_or(|id| key(id).is_some_and(|key| key.grant.is_valid()))
+    }
+
+    fn remove_endpoint(&mut self, EndpointId { tenant, id }: &EndpointId) {
+        if let Some(endpoints) = self.endpoints.get_mut(tenant) {
+            endpoints.retain(|endpoint| endpoint.id != *id);
+        }
     }
 
     fn apply(&mut self, fact: Fact) {
@@ -57,36 +71,47 @@ impl State {
             }
             Fact::Key(key) if self.ever_had(&key.tenant, &key.id) => {}
             Fact::Key(key) => {
-                let key = Arc::new(LiveKey { key, revoked: CancellationToken::new() });
-                self.keys_by_hash.insert(key.hash.clone(), Arc::clone(&key));
-                self.keys.entry(key.tenant.clone()).or_default().insert(key.id.clone(), key);
+                let live = Arc::new(LiveKey::from(key.clone()));
+                self.keys_by_hash.insert(key.hash, Arc::clone(&live));
+                self.keys.entry(key.tenant).or_default().insert(key.id, live);
             }
             Fact::Revocation { tenant, id } => {
-                if let Some(key) = self.keys.get_mut(&tenant).and_then(|keys| keys.remove(&id)) {
-                    self.keys_by_hash.remove(&key.hash);
-                    key.revoked.cancel();
+                if let Some(live) = self.keys.get_mut(&tenant).and_then(|keys| keys.remove(&id)) {
+                    self.keys_by_hash.remove(&live.key.hash);
+                    live.grant.revoked.cancel();
                 }
                 self.revoked.insert((tenant, id));
+            }
+            Fact::Endpoint(endpoint) => {
+                self.remove_endpoint(&endpoint.name());
+                self.endpoints.entry(endpoint.tenant.clone()).or_default().push(endpoint.into());
             }
         }
     }
 }
 
-pub struct Keeper(pub Arc<RwLock<State>>);
+pub struct Keeper {
+    pub state: Arc<RwLock<State>>,
+    pub new_endpoints: Arc<News<EndpointId>>,
+}
 
 impl Sink for Keeper {
     fn apply(&mut self, entries: Vec<Entry>) -> scrollgate_log::Result<()> {
         for entry in entries {
-            if let Some(fact) = entry.read(format::from_json_record) {
-                self.0.write().apply(fact);
+            let endpoint = EndpointId::from_record_key(&entry.record.key);
+            if let (Some(endpoint), None) = (&endpoint, &entry.record.value) {
+                self.state.write().remove_endpoint(endpoint);
+            } else if let Some(fact) = entry.read(format::from_json_record) {
+                self.state.write().apply(fact);
+                self.new_endpoints.tell(endpoint);
             }
         }
         Ok(())
     }
 
     fn restart(&mut self, _: &Partition) {
-        let old = std::mem::take(&mut *self.0.write());
-        old.keys_by_hash.values().for_each(|key| key.revoked.cancel());
+        let old = std::mem::take(&mut *self.state.write());
+        old.keys_by_hash.values().for_each(|key| key.grant.revoked.cancel());
     }
 }
 
@@ -95,9 +120,9 @@ mod tests {
     use scrollgate_protocol::{Period, Timestamp};
 
     use super::*;
-    use crate::KeyTerms;
+    use crate::{EndpointTerms, HintBody, KeyTerms};
 
-    fn facts() -> [Fact; 3] {
+    fn facts() -> [Fact; 4] {
         let (tenant, id): (Tenant, _) = ("acme".parse().unwrap(), String::from("key_1"));
         let collection = Collection {
             name: "users".parse().unwrap(),
@@ -113,14 +138,27 @@ mod tests {
         };
         let (hash, created_at) = ("ab".into(), Timestamp(1000));
         let key = Key { id: id.clone(), tenant: tenant.clone(), hash, created_at, terms };
-        [Fact::Collection(collection), Fact::Key(key), Fact::Revocation { tenant, id }]
+        let endpoint = Endpoint {
+            id: "hint_1".into(),
+            tenant: tenant.clone(),
+            created_at,
+            secret: "whsec_AAAA".into(),
+            terms: EndpointTerms {
+                url: "https://example.com/hint".into(),
+                collections: key.terms.collections.clone(),
+                body: HintBody::Json,
+                key: Some(id.clone()),
+            },
+        };
+        let revocation = Fact::Revocation { tenant, id };
+        [Fact::Collection(collection), Fact::Key(key), revocation, Fact::Endpoint(endpoint)]
     }
 
     #[test]
     fn stored_format() {
         let stored = facts().map(|fact| {
             let record = fact.to_record();
-            assert_eq!(format::from_json_record::<Fact>(&record).unwrap(), fact);
+            assert!(format::from_json_record::<Fact>(&record).unwrap() == fact);
             let value = record.value.unwrap();
             format!("{:?} {:?} {}", record.key, record.header, String::from_utf8_lossy(&value))
         });
@@ -129,7 +167,7 @@ mod tests {
 
     #[test]
     fn a_revocation_wins_in_any_order() {
-        let [_, key, revocation] = facts();
+        let [_, key, revocation, _] = facts();
         for order in [[&key, &revocation, &key], [&revocation, &key, &key]] {
             let mut state = State::default();
             order.into_iter().for_each(|fact| state.apply(fact.clone()));

@@ -5,44 +5,88 @@
 mod access;
 mod admin;
 mod feed;
+mod hints;
 mod metrics;
+mod quotas;
 mod rejects;
 
 use std::{
-    path::Path,
+    path::PathBuf,
     sync::{Arc, LazyLock},
 };
 
-use scrollgate_control::Control;
-use scrollgate_log::Background;
+use ipnet::IpNet;
+use scrollgate_control::{Collection, Control};
+use scrollgate_hints::Hints;
+use scrollgate_log::{Background, Error};
 use scrollgate_view::{Services, View};
-use scrollgate_web::Tokens;
+use scrollgate_web::{Code, Problem, Tokens};
 use tokio_util::sync::CancellationToken;
+use utoipa_axum::router::OpenApiRouter;
 
+pub use access::AuthSettings;
+use access::{Access, Doorman};
 pub use admin::routes as admin_routes;
-pub use feed::routes as feed_routes;
+use quotas::Quotas;
 use rejects::Rejects;
+
+pub struct Settings {
+    pub tokens: Arc<Tokens>,
+    pub auth: AuthSettings,
+    /// Each tenant's quotas. 0 lifts one.
+    pub requests_per_second: u32,
+    pub streams: u32,
+    pub hint_networks: Vec<IpNet>,
+    pub rejects_directory: PathBuf,
+}
 
 pub struct Gateway {
     control: Arc<Control>,
     view: Arc<View>,
     tokens: Arc<Tokens>,
+    doorman: Doorman,
+    quotas: Quotas,
+    hints: Arc<Hints>,
     rejects: Rejects,
     draining: CancellationToken,
+}
+
+pub fn tenant_routes() -> OpenApiRouter<Arc<Gateway>> {
+    feed::routes().merge(hints::routes())
 }
 
 impl Gateway {
     /// `draining` ends streams between lines, and has long polls answered at once.
     pub fn start(
         services: &Services,
-        tokens: Arc<Tokens>,
-        rejects_directory: &Path,
+        settings: Settings,
         draining: CancellationToken,
         background: &Background,
     ) -> scrollgate_log::Result<Arc<Self>> {
         LazyLock::force(&metrics::METRICS);
         let Services { log, control, view } = services.clone();
-        let rejects = Rejects::start(&log, rejects_directory, background)?;
-        Ok(Arc::new(Self { control, view, tokens, rejects, draining }))
+        Ok(Arc::new(Self {
+            quotas: Quotas::start(&settings, background),
+            hints: Hints::start(services, &settings.hint_networks, background)?,
+            rejects: Rejects::start(&log, &settings.rejects_directory, background)?,
+            doorman: Doorman::start(&control, settings.auth, background)
+                .map_err(|error| Error::unavailable("set up TLS", error))?,
+            tokens: settings.tokens,
+            control,
+            view,
+            draining,
+        }))
+    }
+
+    /// One that is out of scope looks like one that does not exist.
+    async fn collection_for(
+        &self,
+        access: &Access,
+        name: &str,
+    ) -> Result<Arc<Collection>, Problem> {
+        let found = if access.may_read(name) { self.control.collection(name).await? } else { None };
+        found.ok_or_else(|| {
+            Code::NotFound.because("there is no such collection for you; `GET /feed` lists them")
+        })
     }
 }

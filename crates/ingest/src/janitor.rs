@@ -42,7 +42,7 @@ fn report(chore: Result<(), Failure>) {
 }
 
 fn last_decided(services: &Services, lane: Lane) -> Option<Offset> {
-    Some(services.view.status(lane).borrow().position.as_ref()?.inbox?.offset)
+    services.view.status(lane).borrow().last_decided()
 }
 
 /// Every worker measures every lane, so that one without a writer shows too.

@@ -10,7 +10,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use scrollgate_log::{Background, Lane};
+use scrollgate_log::{Background, Crew, Lane};
 
 use crate::{
     Services,
@@ -59,7 +59,7 @@ impl Lanes {
             background
                 .block_on(services.view.wait_for(lane, |status| status.confirmed_at.is_some()));
         }
-        let mut share = services.log.share_lanes(background)?;
+        let mut share = services.log.share_lanes(Crew::Writers, background)?;
         share.mark_changed();
         while let Some(Ok(())) = background.block_on(share.changed()) {
             let Some(share) = share.borrow_and_update().clone() else { continue };

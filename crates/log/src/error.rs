@@ -21,6 +21,12 @@ pub enum Error {
     Store(#[from] scrollgate_store::Error),
 }
 
+/// What lies at the bottom of an error. An HTTP client's outer errors say less, and repeat the URL.
+pub fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
+    let causes = std::iter::successors(Some(error), |error| error.source());
+    format!("{:.200}", causes.last().unwrap_or(error).to_string())
+}
+
 impl Error {
     /// Whether trying again can help. Anything else needs an operator.
     pub fn is_transient(&self) -> bool {

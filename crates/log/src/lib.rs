@@ -6,6 +6,7 @@ mod error;
 pub mod format;
 mod freshness;
 pub mod kafka;
+mod news;
 mod tail;
 mod topic;
 
@@ -17,8 +18,9 @@ use scrollgate_protocol::CollectionName;
 use tokio::sync::watch;
 
 pub use background::{Background, Failure};
-pub use error::{Error, Result};
+pub use error::{Error, Result, root_cause};
 pub use freshness::{Freshness, NotFresh, Proof};
+pub use news::News;
 pub use tail::{Sink, Tail};
 pub use topic::{Lane, Partition, REJECTS_RETENTION, Topic, lane_of};
 
@@ -35,6 +37,11 @@ pub struct Record {
 }
 
 impl Record {
+    /// Has the cleaner remove the key's records.
+    pub fn tombstone(key: impl Into<Bytes>) -> Self {
+        Self { key: key.into(), value: None, header: Bytes::from_static(&[format::VERSION]) }
+    }
+
     pub fn size(&self) -> usize {
         self.key.len() + self.value.as_ref().map_or(0, Bytes::len) + self.header.len()
     }
@@ -64,7 +71,14 @@ pub struct Polled {
     pub out_of_range: Vec<Partition>,
 }
 
-/// The lanes that this process should write, or `None` before it has joined the others.
+/// Processes that share the lanes among them.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Crew {
+    Writers,
+    HintSenders,
+}
+
+/// The lanes that this process should work on, or `None` before it has joined the others.
 pub type Share = watch::Receiver<Option<BTreeSet<Lane>>>;
 
 #[async_trait]
@@ -97,8 +111,8 @@ pub trait Log: Send + Sync {
     /// Fences the lane's earlier writers and settles their transactions. Blocks.
     fn take_over(&self, lane: Lane) -> Result<Box<dyn Transactor>>;
 
-    /// Joins the workers that share the lanes. A share is advice; only taking over fences.
-    fn share_lanes(&self, background: &Background) -> Result<Share>;
+    /// Joins a crew. A share is advice; only taking over fences.
+    fn share_lanes(&self, crew: Crew, background: &Background) -> Result<Share>;
 }
 
 /// Reads committed records. Every call may block.

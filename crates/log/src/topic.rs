@@ -23,8 +23,10 @@ pub enum Topic {
     Rejects,
     /// The record that closes each transaction of a lane.
     Positions,
-    /// Collections and keys, in one partition.
+    /// Collections, keys and hint endpoints, in one partition.
     Control,
+    /// What a lane's hint sender hands on to the next.
+    State,
     Feed(CollectionName),
 }
 
@@ -37,8 +39,8 @@ pub(crate) enum Cleanup {
 }
 
 impl Topic {
-    pub(crate) const FIXED: [Self; 5] =
-        [Self::Inbox, Self::Receipts, Self::Rejects, Self::Positions, Self::Control];
+    pub(crate) const FIXED: [Self; 6] =
+        [Self::Inbox, Self::Receipts, Self::Rejects, Self::Positions, Self::Control, Self::State];
 
     pub fn partition(&self, lane: Lane) -> Partition {
         Partition { topic: self.clone(), lane }
@@ -54,7 +56,9 @@ impl Topic {
             Self::Inbox => Cleanup::WhenTrimmed,
             Self::Receipts => Cleanup::After(RECEIPTS_RETENTION),
             Self::Rejects => Cleanup::After(REJECTS_RETENTION),
-            Self::Positions | Self::Control | Self::Feed(_) => Cleanup::WhenSuperseded,
+            Self::Positions | Self::Control | Self::State | Self::Feed(_) => {
+                Cleanup::WhenSuperseded
+            }
         }
     }
 }
@@ -68,6 +72,7 @@ impl fmt::Display for Topic {
             Self::Rejects => f.write_str("rejects"),
             Self::Positions => f.write_str("positions"),
             Self::Control => f.write_str("control"),
+            Self::State => f.write_str("state"),
             Self::Feed(collection) => write!(f, "feed.{collection}"),
         }
     }

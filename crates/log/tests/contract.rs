@@ -129,7 +129,7 @@ async fn freshness_waits_for_what_was_acknowledged(Subject { log, .. }: &Subject
 }
 
 async fn a_lone_worker_gets_every_lane(Subject { log, background, .. }: &Subject) {
-    let mut share = log.share_lanes(background).unwrap();
+    let mut share = log.share_lanes(scrollgate_log::Crew::Writers, background).unwrap();
     let all = share.wait_for(|lanes| *lanes == Some([0, 1].into()));
     tokio::time::timeout(Duration::from_secs(60), all).await.unwrap().unwrap();
 }

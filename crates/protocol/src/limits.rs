@@ -27,6 +27,9 @@ pub const ADMIN_BODY_BYTES: usize = 64 * KIB;
 /// Every transaction of a lane names all of its collections.
 pub const COLLECTIONS: usize = 1_000;
 
+pub const HINT_ENDPOINTS: usize = 20;
+pub const HINT_URL_BYTES: usize = 2 * KIB;
+
 pub const DEFAULT_PAGE_ITEMS: usize = 1_000;
 pub const PAGE_ITEMS: usize = 10_000;
 pub const PAGE_BYTES: usize = 4 * MIB;

@@ -211,6 +211,7 @@ impl Follower {
         if !steps.is_empty() {
             let moved = self.view.store.write(|txn| self.scribe.write(txn, &steps))?;
             self.view.watchers.wake(&moved);
+            self.view.moves.tell(moved);
         }
         for (lane, _, state) in steps {
             if std::mem::replace(&mut self.lanes[lane as usize].stored, state.clone()) != state {

@@ -23,7 +23,7 @@ use std::{
 
 use scrollgate_control::Control;
 use scrollgate_log::{
-    Background, Freshness, Lane, Log, NotFresh, Offset, Proof, Topic, format::Position,
+    Background, Freshness, Lane, Log, News, NotFresh, Offset, Proof, Topic, format::Position,
 };
 use scrollgate_protocol::{CollectionName, Feed, Tenant, limits};
 use scrollgate_store::Store;
@@ -69,6 +69,13 @@ pub struct Status {
     pub short: BTreeMap<CollectionName, Offset>,
 }
 
+impl Status {
+    /// The offset of the last inbox record that was decided.
+    pub fn last_decided(&self) -> Option<Offset> {
+        Some(self.position.as_ref()?.inbox?.offset)
+    }
+}
+
 /// What both roles work with. A process has one of each.
 #[derive(Clone)]
 pub struct Services {
@@ -81,6 +88,7 @@ pub struct View {
     store: Store,
     lanes: Vec<(Freshness, watch::Sender<Status>)>,
     watchers: Arc<Watchers>,
+    moves: News<Feed>,
     survey_wanted: AtomicBool,
 }
 
@@ -100,6 +108,7 @@ impl View {
             store: Store::cache(directory, &identity)?,
             lanes: lanes.map(lane).collect(),
             watchers: Arc::default(),
+            moves: News::default(),
             survey_wanted: AtomicBool::new(false),
         });
         let follower = follower::Follower::new(&view, log, control, keep)?;
@@ -154,6 +163,11 @@ impl View {
     pub async fn wait_for(&self, lane: Lane, wanted: impl FnMut(&Status) -> bool) -> Status {
         let mut status = self.status(lane);
         status.wait_for(wanted).await.expect("the view owns the sender").clone()
+    }
+
+    /// The feeds whose head has moved.
+    pub fn moves(&self) -> &News<Feed> {
+        &self.moves
     }
 
     /// Tells when the feed moves, or its lane stops being settled.

@@ -7,7 +7,7 @@ use axum::{
 use scrollgate_protocol::limits;
 use serde::{Deserialize, de::DeserializeOwned};
 
-use crate::{Code, Problem};
+use crate::{Chunks, Code, Problem};
 
 /// `T` must deny unknown fields: a misspelt parameter would otherwise change the answer silently.
 pub struct Query<T>(pub T);
@@ -48,13 +48,17 @@ impl<T: DeserializeOwned + Send, S: Send + Sync> FromRequestParts<S> for Path<T>
 /// A small JSON object, whatever the `Content-Type`. An empty body stands for `{}`.
 pub struct Json<T>(pub T);
 
-impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Json<T> {
+impl<T: DeserializeOwned, S: Send + Sync> FromRequest<S> for Json<T> {
     type Rejection = Problem;
 
-    async fn from_request(request: Request, _: &S) -> Result<Self, Problem> {
-        let body = axum::body::to_bytes(request.into_body(), limits::ADMIN_BODY_BYTES).await;
-        let body =
-            body.map_err(|_| Code::TooLarge.because("the body is over the limit of 64 KiB"))?;
+    async fn from_request(request: Request, state: &S) -> Result<Self, Problem> {
+        let (Ok(mut chunks), mut body) = (Chunks::from_request(request, state).await, Vec::new());
+        while let Some(chunk) = chunks.next().await? {
+            body.extend_from_slice(&chunk);
+            if body.len() > limits::ADMIN_BODY_BYTES {
+                return Err(Code::TooLarge.because("the body is over the limit of 64 KiB"));
+            }
+        }
         let text = match body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&body).trim_ascii() {
             [] => b"{}",
             text @ [b'{', ..] => text,

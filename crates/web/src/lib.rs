@@ -1,5 +1,7 @@
 //! What the HTTP routes of both roles share. Every error becomes HTTP here.
 
+mod allowance;
+mod body;
 mod extract;
 mod list;
 mod metrics;
@@ -7,6 +9,8 @@ mod prefer;
 mod problem;
 mod tokens;
 
+pub use allowance::{Allowance, Portion};
+pub use body::{Chunks, Patience};
 pub use extract::{Json, NoParameters, Path, Query};
 pub use list::{ListParameters, next_link, page_size};
 pub use metrics::measure;

@@ -19,9 +19,11 @@ pub enum Code {
     Unauthorized,
     NotFound,
     MethodNotAllowed,
+    Timeout,
     Rejected,
     CursorExpired,
     TooLarge,
+    RateLimited,
     Unavailable,
 }
 
@@ -37,9 +39,11 @@ impl Code {
             Self::Unauthorized => StatusCode::UNAUTHORIZED,
             Self::NotFound => StatusCode::NOT_FOUND,
             Self::MethodNotAllowed => StatusCode::METHOD_NOT_ALLOWED,
+            Self::Timeout => StatusCode::REQUEST_TIMEOUT,
             Self::Rejected => StatusCode::CONFLICT,
             Self::CursorExpired => StatusCode::GONE,
             Self::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
+            Self::RateLimited => StatusCode::TOO_MANY_REQUESTS,
             Self::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
         }
     }
@@ -62,6 +66,10 @@ pub struct ProblemBody {
 }
 
 impl Problem {
+    pub fn code(&self) -> Code {
+        self.code
+    }
+
     pub fn retry_later(cause: impl std::fmt::Display) -> Self {
         Code::Unavailable.because(format_args!("{cause}; try again"))
     }
@@ -85,7 +93,9 @@ impl Problem {
             (status, [(CONTENT_TYPE, "application/problem+json")], body).into_response();
         response.headers_mut().extend(match code {
             Code::Unauthorized => Some((WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))),
-            Code::Unavailable => Some((RETRY_AFTER, HeaderValue::from_static("1"))),
+            Code::RateLimited | Code::Unavailable => {
+                Some((RETRY_AFTER, HeaderValue::from_static("1")))
+            }
             _ => None,
         });
         response
@@ -104,7 +114,7 @@ impl From<NotFresh> for Problem {
     }
 }
 
-/// Only the provider's routes meet these, so they may name topics and brokers.
+/// It may name topics and brokers, so it is only for the provider's routes.
 impl From<scrollgate_log::Error> for Problem {
     fn from(error: scrollgate_log::Error) -> Self {
         tracing::warn!(%error, "a request failed");

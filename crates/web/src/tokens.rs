@@ -1,6 +1,6 @@
 //! The provider's bearer tokens.
 
-use axum::http::{HeaderMap, header::AUTHORIZATION};
+use axum::http::{HeaderMap, HeaderValue, header::AUTHORIZATION};
 use secrecy::{ExposeSecret, SecretString};
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
@@ -30,7 +30,7 @@ impl Tokens {
             self.0.iter().any(|(hash, power)| *power >= needed && bool::from(hash.ct_eq(&offered)))
         };
         match needed {
-            _ if bearer(headers).is_some_and(is_enough) => Ok(()),
+            _ if headers.get(AUTHORIZATION).and_then(bearer).is_some_and(is_enough) => Ok(()),
             Power::Ingest => Err("send the ingest token as `Authorization: Bearer <token>`"),
             Power::Admin => Err("this needs the admin token, as `Authorization: Bearer <token>`"),
         }
@@ -38,7 +38,7 @@ impl Tokens {
     }
 }
 
-pub fn bearer(headers: &HeaderMap) -> Option<&str> {
-    let (scheme, token) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+pub fn bearer(authorization: &HeaderValue) -> Option<&str> {
+    let (scheme, token) = authorization.to_str().ok()?.split_once(' ')?;
     scheme.eq_ignore_ascii_case("bearer").then(|| token.trim())
 }

@@ -3,7 +3,7 @@ use std::sync::Arc;
 use axum::{extract::State, response::IntoResponse};
 use scrollgate_control::{self as control, Settings, Shortening};
 use scrollgate_protocol::CollectionName;
-use scrollgate_web::{Code, Json, ListParameters, NoParameters, Path, Problem, ProblemBody, Query};
+use scrollgate_web::{Code, Json, ListParameters, NoParameters, Path, Problem, Query};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
@@ -51,10 +51,7 @@ pub struct PutParameters {
     put, path = "/admin/collections/{name}", tag = "admin", security(("admin_token" = [])),
     params(("name" = String, Path), PutParameters),
     request_body = Settings,
-    responses(
-        (status = 200, body = Collection, description = "It works on every node now."),
-        (status = "default", body = ProblemBody, content_type = "application/problem+json"),
-    ),
+    responses((status = 200, body = Collection, description = "It works on every node now.")),
 )]
 pub async fn put_collection(
     State(gateway): State<Arc<Gateway>>,
@@ -72,10 +69,7 @@ pub async fn put_collection(
 #[utoipa::path(
     get, path = "/admin/collections/{name}", tag = "admin", security(("admin_token" = [])),
     params(("name" = String, Path)),
-    responses(
-        (status = 200, body = Collection, description = "Its settings."),
-        (status = "default", body = ProblemBody, content_type = "application/problem+json"),
-    ),
+    responses((status = 200, body = Collection, description = "Its settings.")),
 )]
 pub async fn get_collection(
     State(gateway): State<Arc<Gateway>>,
@@ -94,10 +88,7 @@ pub async fn get_collection(
 #[utoipa::path(
     get, path = "/admin/collections", tag = "admin", security(("admin_token" = [])),
     params(ListParameters),
-    responses(
-        (status = 200, body = Collections, description = "By name. It continues through `Link`."),
-        (status = "default", body = ProblemBody, content_type = "application/problem+json"),
-    ),
+    responses((status = 200, body = Collections, description = "By name. It continues through `Link`.")),
 )]
 pub async fn list_collections(
     State(gateway): State<Arc<Gateway>>,

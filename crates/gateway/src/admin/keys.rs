@@ -7,7 +7,7 @@ use axum::{
 };
 use scrollgate_control::{self as control, KeyTerms};
 use scrollgate_protocol::{CollectionName, Tenant, Timestamp};
-use scrollgate_web::{Code, Json, ListParameters, NoParameters, Path, Problem, ProblemBody, Query};
+use scrollgate_web::{Code, Json, ListParameters, NoParameters, Path, Problem, Query};
 use secrecy::ExposeSecret;
 use serde::{Deserialize, Serialize, de::IgnoredAny};
 use utoipa::ToSchema;
@@ -67,10 +67,7 @@ struct Keys {
     post, path = "/admin/tenants/{tenant}/keys", tag = "admin", security(("admin_token" = [])),
     params(("tenant" = String, Path)),
     request_body = NewKey,
-    responses(
-        (status = 201, body = Key, description = "The secret is shown once, and stored hashed."),
-        (status = "default", body = ProblemBody, content_type = "application/problem+json"),
-    ),
+    responses((status = 201, body = Key, description = "The secret is shown once, and stored hashed.")),
 )]
 pub async fn create_key(
     State(gateway): State<Arc<Gateway>>,
@@ -93,10 +90,7 @@ pub async fn create_key(
 #[utoipa::path(
     get, path = "/admin/tenants/{tenant}/keys", tag = "admin", security(("admin_token" = [])),
     params(("tenant" = String, Path), ListParameters),
-    responses(
-        (status = 200, body = Keys, description = "Those not revoked, oldest first. It continues through `Link`."),
-        (status = "default", body = ProblemBody, content_type = "application/problem+json"),
-    ),
+    responses((status = 200, body = Keys, description = "Those not revoked, oldest first. It continues through `Link`.")),
 )]
 pub async fn list_keys(
     State(gateway): State<Arc<Gateway>>,
@@ -105,7 +99,7 @@ pub async fn list_keys(
     Query(list): Query<ListParameters>,
 ) -> Result<impl IntoResponse, Problem> {
     let all = gateway.control.keys(&tenant).await?;
-    let (link, keys) = list.page(all.iter().map(|key| Key::of(key)), |key| &key.id)?;
+    let (link, keys) = list.page(all.iter().map(|live| Key::of(&live.key)), |key| &key.id)?;
     Ok((link, axum::Json(Keys { keys })))
 }
 
@@ -113,10 +107,7 @@ pub async fn list_keys(
 #[utoipa::path(
     delete, path = "/admin/tenants/{tenant}/keys/{id}", tag = "admin", security(("admin_token" = [])),
     params(("tenant" = String, Path), ("id" = String, Path)),
-    responses(
-        (status = 204, description = "Within 2 s the key is refused, and its streams have ended."),
-        (status = "default", body = ProblemBody, content_type = "application/problem+json"),
-    ),
+    responses((status = 204, description = "Within 2 s the key is refused, and its streams have ended.")),
 )]
 pub async fn revoke_key(
     State(gateway): State<Arc<Gateway>>,

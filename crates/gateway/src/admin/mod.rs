@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use utoipa_axum::{router::OpenApiRouter, routes};
 
-use crate::{Gateway, feed};
+use crate::{Gateway, feed, hints};
 
 pub fn routes() -> OpenApiRouter<Arc<Gateway>> {
     OpenApiRouter::new()
@@ -20,4 +20,5 @@ pub fn routes() -> OpenApiRouter<Arc<Gateway>> {
         .routes(routes!(rejects::list_rejects))
         .routes(routes!(tenants::list_tenants))
         .merge(feed::routes_on_behalf())
+        .merge(hints::routes_on_behalf())
 }

@@ -2,7 +2,7 @@ use std::sync::Arc;
 
 use axum::{Json, extract::State, response::IntoResponse};
 use scrollgate_protocol::Tenant;
-use scrollgate_web::{Code, Problem, ProblemBody, Query, next_link, page_size};
+use scrollgate_web::{Code, Problem, Query, next_link, page_size};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use utoipa::{IntoParams, ToSchema};
@@ -32,10 +32,7 @@ struct Rejects {
 #[utoipa::path(
     get, path = "/admin/rejects", tag = "admin", security(("admin_token" = [])),
     params(Parameters),
-    responses(
-        (status = 200, body = Rejects, description = "Those of the last 30 days, newest first. It continues through `Link`."),
-        (status = "default", body = ProblemBody, content_type = "application/problem+json"),
-    ),
+    responses((status = 200, body = Rejects, description = "Those of the last 30 days, newest first. It continues through `Link`.")),
 )]
 pub async fn list_rejects(
     State(gateway): State<Arc<Gateway>>,

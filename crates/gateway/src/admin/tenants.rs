@@ -5,7 +5,7 @@ use futures_util::future::try_join_all;
 use scrollgate_log::Proof;
 use scrollgate_protocol::Tenant;
 use scrollgate_view::{Error, View};
-use scrollgate_web::{Code, ListParameters, Problem, ProblemBody, Query, next_link, page_size};
+use scrollgate_web::{Code, ListParameters, Problem, Query, next_link, page_size};
 use serde::Serialize;
 use utoipa::ToSchema;
 
@@ -36,10 +36,7 @@ struct FeedCount {
 #[utoipa::path(
     get, path = "/admin/tenants", tag = "admin", security(("admin_token" = [])),
     params(ListParameters),
-    responses(
-        (status = 200, body = Tenants, description = "Those that ever had a change, by name. It continues through `Link`."),
-        (status = "default", body = ProblemBody, content_type = "application/problem+json"),
-    ),
+    responses((status = 200, body = Tenants, description = "Those that ever had a change, by name. It continues through `Link`.")),
 )]
 pub async fn list_tenants(
     State(gateway): State<Arc<Gateway>>,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::{Json, extract::State};
 use scrollgate_log::Proof;
 use scrollgate_protocol::{CollectionName, Feed, FeedTag, Tenant};
-use scrollgate_web::{NoParameters, Path, Problem, ProblemBody, Query};
+use scrollgate_web::{NoParameters, Path, Problem, Query};
 use serde::Serialize;
 use utoipa::ToSchema;
 
@@ -31,10 +31,7 @@ struct Checkpoint {
 /// List your feeds
 #[utoipa::path(
     get, path = "/feed", tag = "feed", security(("key" = [])),
-    responses(
-        (status = 200, body = Feeds, description = "The checkpoint of each collection that the key may read."),
-        (status = "default", body = ProblemBody, content_type = "application/problem+json"),
-    ),
+    responses((status = 200, body = Feeds, description = "The checkpoint of each collection that the key may read.")),
 )]
 pub async fn list_feeds(
     State(gateway): State<Arc<Gateway>>,
@@ -48,10 +45,7 @@ pub async fn list_feeds(
 #[utoipa::path(
     get, path = "/admin/tenants/{tenant}/feed", tag = "admin", security(("admin_token" = [])),
     params(("tenant" = String, Path)),
-    responses(
-        (status = 200, body = Feeds, description = "The checkpoint of each collection."),
-        (status = "default", body = ProblemBody, content_type = "application/problem+json"),
-    ),
+    responses((status = 200, body = Feeds, description = "The checkpoint of each collection.")),
 )]
 pub async fn list_feeds_on_behalf(
     State(gateway): State<Arc<Gateway>>,

@@ -11,7 +11,7 @@ use axum::{
     extract::State,
     http::{
         Extensions, HeaderMap, StatusCode, Version,
-        header::{CACHE_CONTROL, CONTENT_TYPE},
+        header::{AUTHORIZATION, CACHE_CONTROL, CONTENT_TYPE},
     },
     middleware::map_response,
     response::{IntoResponse, Response},
@@ -61,16 +61,22 @@ fn finish(routes: OpenApiRouter<Arc<Gateway>>) -> OpenApiRouter<Arc<Gateway>> {
             headers(("Link" = String, description = "The next page, unless this one has a checkpoint."))),
         (status = 410, body = ProblemBody, content_type = "application/problem+json",
             description = "The cursor has expired. Read again without one, into an empty table."),
-        (status = "default", body = ProblemBody, content_type = "application/problem+json"),
     ),
 )]
 async fn read_feed(
     State(gateway): State<Arc<Gateway>>,
-    access: Access,
     Path(collection): Path<String>,
-    Query(parameters): Query<Parameters>,
+    Query(mut parameters): Query<Parameters>,
     headers: HeaderMap,
 ) -> Result<Response, Problem> {
+    let authorization = headers.get(AUTHORIZATION);
+    let access = match parameters.access_token.take_if(|_| authorization.is_none()) {
+        Some(token) if request::accepts_events(&headers) => Access::by_url(&gateway, &token).await,
+        Some(_) => {
+            Err(Code::Unauthorized.because("access_token needs `Accept: text/event-stream`"))
+        }
+        None => Access::by_header(&gateway, authorization).await,
+    }?;
     read(gateway, access, &collection, Request::new(parameters, &headers)?).await
 }
 
@@ -78,10 +84,7 @@ async fn read_feed(
 #[utoipa::path(
     get, path = "/admin/tenants/{tenant}/feed/{collection}", tag = "admin", security(("admin_token" = [])),
     params(("tenant" = String, Path), ("collection" = String, Path), Parameters, request::Headers),
-    responses(
-        (status = 200, description = "As the tenant gets it.", content((String = "application/x-ndjson"), (String = "text/event-stream"))),
-        (status = "default", body = ProblemBody, content_type = "application/problem+json"),
-    ),
+    responses((status = 200, description = "As the tenant gets it.", content((String = "application/x-ndjson"), (String = "text/event-stream")))),
 )]
 async fn read_feed_on_behalf(
     State(gateway): State<Arc<Gateway>>,
@@ -100,20 +103,17 @@ async fn read(
     name: &str,
     request: Request,
 ) -> Result<Response, Problem> {
-    let collection =
-        if access.may_read(name) { gateway.control.collection(name).await? } else { None };
-    let unknown =
-        || Code::NotFound.because("there is no such collection for you; `GET /feed` lists them");
-    let feed = Feed {
-        tenant: access.tenant.clone(),
-        collection: collection.ok_or_else(unknown)?.name.clone(),
+    let collection = gateway.collection_for(&access, name).await?.name.clone();
+    let feed = Feed { tenant: access.tenant.clone(), collection };
+    let place = match request.mode {
+        Mode::Page => None,
+        _ => gateway.quotas.open_stream(&access).inspect(|_| access.keep_checking())?,
     };
-    let mut reader =
-        Reader::open(Arc::clone(&gateway.view), feed, request.start, request.framing).await?;
+    let mut reader = Reader::open(&gateway, feed, request.start, request.framing).await?;
 
     let limit = Limit { changes: request.page_size, bytes: limits::PAGE_BYTES };
     let (page, applied) = match request.mode {
-        Mode::Stream => return Stream::respond(gateway, access, reader).await,
+        Mode::Stream => return Stream::respond(gateway, access, reader, place).await,
         Mode::Page => (reader.page(limit).await?, None),
         Mode::LongPoll(wait) => {
             let (deadline, mut watch) = (Instant::now() + wait, reader.watch());
@@ -126,12 +126,16 @@ async fn read(
                     () = access.ended() => break,
                 }
             }
-            access.check()?;
+            access.check().await?;
             (page, Some([(PREFERENCE_APPLIED, format!("wait={}", wait.as_secs()))]))
         }
     };
-    let next = Parameters { cursor: Some(reader.cursor().to_string()), limit: request.limit };
+    let next = Parameters {
+        cursor: Some(reader.cursor().to_string()),
+        limit: request.limit,
+        ..Parameters::default()
+    };
     let link = next_link((!page.closed).then_some(next));
-    Ok(([(CONTENT_TYPE, request.framing.content_type())], link, applied, page.bytes)
+    Ok(([(CONTENT_TYPE, request.framing.content_type())], link, applied, page.into_bytes())
         .into_response())
 }

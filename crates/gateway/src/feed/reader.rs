@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use scrollgate_log::Proof;
 use scrollgate_protocol::{Cursor, Feed, FeedTag, Tally, limits::KIB, line::Framing};
 use scrollgate_view::{Error, FeedWatch, View};
-use scrollgate_web::{Code, Problem};
+use scrollgate_web::{Allowance, Code, Portion, Problem};
 
 use super::request::Start;
-use crate::metrics::METRICS;
+use crate::{Gateway, metrics::METRICS};
 
 /// So much is read on the async worker. A backlog may have to come from disk, and so is not.
 const GLANCE: Limit = Limit { changes: 64, bytes: 64 * KIB };
@@ -22,13 +23,28 @@ pub struct Limit {
 
 #[derive(Default)]
 pub struct Page {
-    pub bytes: Vec<u8>,
+    bytes: Vec<u8>,
+    /// Any page larger than a glance has one.
+    memory: Option<Portion>,
     pub changes: usize,
     /// It ends with a checkpoint.
     pub closed: bool,
 }
 
+impl AsRef<[u8]> for Page {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
 impl Page {
+    /// They count against their tenant until the connection has taken them.
+    pub fn into_bytes(mut self) -> Bytes {
+        let Some(memory) = &mut self.memory else { return self.bytes.into() };
+        memory.resize(self.bytes.capacity());
+        Bytes::from_owner(self)
+    }
+
     fn is_full(&self, limit: Limit) -> bool {
         self.changes >= limit.changes || self.bytes.len() >= limit.bytes
     }
@@ -45,6 +61,7 @@ enum Stop {
 #[derive(Clone)]
 pub struct Reader {
     view: Arc<View>,
+    memory: Arc<Allowance>,
     feed: Feed,
     cursor: Cursor,
     framing: Framing,
@@ -54,13 +71,15 @@ pub struct Reader {
 
 impl Reader {
     pub async fn open(
-        view: Arc<View>,
+        gateway: &Gateway,
         feed: Feed,
         start: Start,
         framing: Framing,
     ) -> Result<Self, Problem> {
         let tag = FeedTag::of(&feed);
-        let mut reader = Self { view, feed, cursor: Cursor::start(tag), framing, proof: None };
+        let (view, memory) = (Arc::clone(&gateway.view), Arc::clone(&gateway.quotas.page_bytes));
+        let mut reader =
+            Self { view, memory, feed, cursor: Cursor::start(tag), framing, proof: None };
         match start {
             Start::Beginning => {}
             Start::After(cursor) if cursor.feed == tag => reader.cursor = cursor,
@@ -135,10 +154,15 @@ impl Reader {
             Stop::Full if !page.is_full(limit) => {}
             stop => return Ok(stop),
         }
+        let likely = (page.bytes.len() / page.changes + 16).saturating_mul(limit.changes);
+        let likely = likely.min(limit.bytes);
+        page.memory = page.memory.take().or_else(|| self.memory.take(&self.feed.tenant, likely));
+        if page.memory.is_none() {
+            return Ok(Stop::Full);
+        }
         let (mut reader, mut longer) = (self.clone(), std::mem::take(page));
         let rest = tokio::task::spawn_blocking(move || {
-            let likely = (longer.bytes.len() / longer.changes + 16).saturating_mul(limit.changes);
-            longer.bytes.reserve(likely.min(limit.bytes));
+            longer.bytes.reserve(likely);
             (reader.scan(&mut longer, limit), reader.cursor, longer)
         });
         let stop;

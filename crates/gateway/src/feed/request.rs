@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use axum::http::{HeaderMap, header::ACCEPT};
 use scrollgate_protocol::{Cursor, line::Framing};
-use scrollgate_web::{Prefer, Problem, page_size};
+use scrollgate_web::{Code, Prefer, Problem, page_size};
 use serde::{Deserialize, Serialize};
 use utoipa::IntoParams;
 
-#[derive(Serialize, Deserialize, IntoParams)]
+#[derive(Default, Serialize, Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub struct Parameters {
@@ -17,6 +17,9 @@ pub struct Parameters {
     /// The most changes in a page: 1,000 by default, capped at 10,000.
     #[param(minimum = 1)]
     pub limit: Option<u64>,
+    /// For a browser's `EventSource` alone, in place of `Authorization`: a credential that expires.
+    #[serde(skip_serializing)]
+    pub access_token: Option<String>,
 }
 
 #[derive(IntoParams)]
@@ -56,9 +59,12 @@ pub struct Request {
 
 impl Request {
     pub fn new(
-        Parameters { cursor, limit }: Parameters,
+        Parameters { cursor, limit, access_token }: Parameters,
         headers: &HeaderMap,
     ) -> Result<Self, Problem> {
+        if access_token.is_some() {
+            return Err(Code::InvalidRequest.because("access_token cannot go with `Authorization`"));
+        }
         let (prefer, events) = (Prefer::of(headers), accepts_events(headers));
         let last_event = headers.get("last-event-id").filter(|id| events && !id.is_empty());
         let last_event = last_event.map(|id| String::from_utf8_lossy(id.as_bytes()));
@@ -80,7 +86,7 @@ impl Request {
     }
 }
 
-fn accepts_events(headers: &HeaderMap) -> bool {
+pub fn accepts_events(headers: &HeaderMap) -> bool {
     let values = headers.get_all(ACCEPT).into_iter().filter_map(|value| value.to_str().ok());
     let mut types = values.flat_map(|value| value.split([',', ';']));
     types.any(|name| name.trim().eq_ignore_ascii_case(Framing::ServerSentEvents.content_type()))

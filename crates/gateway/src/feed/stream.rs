@@ -3,14 +3,14 @@
 use std::{convert::Infallible, sync::Arc};
 
 use axum::{
-    body::Body,
+    body::{Body, Bytes},
     http::{HeaderName, header::CONTENT_TYPE},
     response::{IntoResponse, Response},
 };
 use futures_util::{StreamExt, stream};
 use scrollgate_protocol::limits::{self, KIB};
 use scrollgate_view::FeedWatch;
-use scrollgate_web::{PREFERENCE_APPLIED, Problem};
+use scrollgate_web::{PREFERENCE_APPLIED, Portion, Problem};
 
 use super::reader::{Limit, Reader};
 use crate::{Gateway, access::Access, metrics::METRICS};
@@ -25,6 +25,7 @@ pub struct Stream {
     reader: Reader,
     watch: FeedWatch,
     caught_up: bool,
+    _place: Option<Portion>,
 }
 
 impl Stream {
@@ -32,6 +33,7 @@ impl Stream {
         gateway: Arc<Gateway>,
         access: Access,
         mut reader: Reader,
+        place: Option<Portion>,
     ) -> Result<Response, Problem> {
         let watch = reader.watch();
         // Read before the headers go out, so that an error can have its status.
@@ -42,14 +44,14 @@ impl Stream {
             (NO_BUFFERING, "no"),
         ];
         METRICS.streams.inc();
-        let this = Self { gateway, access, reader, watch, caught_up: first.closed };
+        let this = Self { gateway, access, reader, watch, caught_up: first.closed, _place: place };
         let rest = stream::unfold(this, |mut this| async { Some((this.next().await?, this)) });
-        let chunks = stream::iter([first.bytes]).chain(rest).map(Ok::<_, Infallible>);
+        let chunks = stream::iter([first.into_bytes()]).chain(rest).map(Ok::<_, Infallible>);
         Ok((headers, Body::from_stream(chunks)).into_response())
     }
 
     /// Any error just ends the stream. The reader meets it again when it reconnects.
-    async fn next(&mut self) -> Option<Vec<u8>> {
+    async fn next(&mut self) -> Option<Bytes> {
         if self.caught_up {
             tokio::select! {
                 () = self.watch.moved() => {}
@@ -58,12 +60,12 @@ impl Stream {
                 () = self.access.ended() => {}
             }
         }
-        if self.gateway.draining.is_cancelled() || self.access.check().is_err() {
+        if self.gateway.draining.is_cancelled() || !self.access.is_valid() {
             return None;
         }
         let page = self.reader.page(CHUNK).await.ok()?;
         self.caught_up = page.closed;
-        Some(page.bytes)
+        Some(page.into_bytes())
     }
 }
 

@@ -7,7 +7,7 @@ use axum::{
 };
 use scrollgate_log::format::Outcome;
 use scrollgate_protocol::body::BadChange;
-use scrollgate_web::Code;
+use scrollgate_web::{Code, Problem};
 use serde::Serialize;
 use utoipa::ToSchema;
 
@@ -73,7 +73,33 @@ pub fn accepted(changes: usize) -> Response {
     (StatusCode::ACCEPTED, Json(Accepted { accepted: changes })).into_response()
 }
 
-pub fn refused(bad: Vec<BadChange>) -> Response {
+pub enum Refusal {
+    Request(Problem),
+    Changes(Vec<BadChange>),
+}
+
+impl From<Problem> for Refusal {
+    fn from(problem: Problem) -> Self {
+        Self::Request(problem)
+    }
+}
+
+impl From<Vec<BadChange>> for Refusal {
+    fn from(bad: Vec<BadChange>) -> Self {
+        Self::Changes(bad)
+    }
+}
+
+impl IntoResponse for Refusal {
+    fn into_response(self) -> Response {
+        match self {
+            Self::Request(problem) => problem.into_response(),
+            Self::Changes(bad) => refused(bad),
+        }
+    }
+}
+
+fn refused(bad: Vec<BadChange>) -> Response {
     let over_limit = bad.iter().find(|change| change.over_limit);
     let code = if over_limit.is_some() { Code::TooLarge } else { Code::InvalidRequest };
     let BadChange { line, detail, .. } = over_limit.unwrap_or(&bad[0]);

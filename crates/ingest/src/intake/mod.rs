@@ -1,6 +1,7 @@
 //! The intake: it does the costly work on a change, so that the lane's one writer only decides.
 
 mod answer;
+mod backlog;
 mod receipts;
 mod route;
 mod upload;
@@ -13,10 +14,11 @@ use scrollgate_log::{
     format::{Batch, BatchId, Mode, Outcome, Queued},
 };
 use scrollgate_protocol::limits::{self, MIB};
-use scrollgate_web::Tokens;
-use tokio::sync::Semaphore;
+use scrollgate_web::{Code, Problem, Tokens};
+use tokio::{sync::Semaphore, time::timeout};
 
 use crate::{Services, metrics::METRICS};
+use backlog::{Backlog, Load, Room};
 use receipts::{Expected, Receipts};
 pub use route::routes;
 
@@ -28,6 +30,7 @@ pub struct Intake {
     services: Services,
     tokens: Arc<Tokens>,
     receipts: Receipts,
+    backlog: Backlog,
     large_bodies: Arc<Semaphore>,
 }
 
@@ -43,6 +46,7 @@ struct Handling {
 struct Packed {
     id: BatchId,
     record: Record,
+    load: Load,
     /// Each change's place in the request.
     indexes: Vec<usize>,
 }
@@ -61,6 +65,7 @@ impl Intake {
     ) -> Result<Self> {
         let receipts = Receipts::start(&services.log, background).await?;
         Ok(Self {
+            backlog: Backlog::new(&services.view),
             services,
             tokens,
             receipts,
@@ -78,20 +83,48 @@ impl Intake {
         lanes.into_iter().map(|(lane, changes)| (lane, handling.pack(changes))).collect()
     }
 
-    async fn accept(&self, lanes: BTreeMap<Lane, Vec<Packed>>) -> Result<Accepted> {
-        let each_lane = lanes.into_iter().map(|(lane, batches)| async move {
-            let mut receipts = Vec::new();
-            // One at a time: a batch that followed a failed one would apply out of order.
-            for Packed { id, record, indexes } in batches {
-                let receipt = self.receipts.expect(id);
-                self.services.log.append(&Topic::Inbox.partition(lane), record).await?;
-                METRICS.accepted.inc_by(indexes.len() as u64);
-                receipts.push((indexes, receipt));
+    async fn accept(&self, lanes: BTreeMap<Lane, Vec<Packed>>) -> Result<Accepted, Problem> {
+        // In the order of the lanes, so that no two requests wait for each other's room.
+        let admit = async {
+            let mut rooms = Vec::new();
+            for (&lane, batches) in &lanes {
+                rooms.push(self.backlog.room(lane, &batches[0].load).await);
             }
-            Ok::<_, scrollgate_log::Error>(receipts)
-        });
-        let receipts: Vec<_> = try_join_all(each_lane).await?.into_iter().flatten().collect();
+            rooms
+        };
+        let rooms = timeout(backlog::LONGEST_WAIT, admit).await.map_err(|_| {
+            Code::RateLimited
+                .because("the writers are too far behind to take more; nothing was written")
+        })?;
+        let lanes = lanes.into_iter().zip(rooms);
+        let each = lanes.map(|((lane, batches), room)| self.append(lane, batches, room));
+        let receipts: Vec<_> = try_join_all(each).await?.into_iter().flatten().collect();
         Ok(Accepted { changes: receipts.iter().map(|(indexes, _)| indexes.len()).sum(), receipts })
+    }
+
+    /// One batch at a time: one that followed a failed one would apply out of order.
+    async fn append(
+        &self,
+        lane: Lane,
+        batches: Vec<Packed>,
+        first: Room,
+    ) -> Result<Vec<(Vec<usize>, Expected)>> {
+        let (mut receipts, mut room, mut is_paced) = (Vec::new(), Some(first), true);
+        for Packed { id, record, load, indexes } in batches {
+            if room.is_none() && is_paced {
+                room = timeout(backlog::LONGEST_WAIT, self.backlog.room(lane, &load)).await.ok();
+                // It is too late to refuse, and a writer that stands still gains nothing from a wait.
+                is_paced = room.is_some();
+            }
+            let receipt = self.receipts.expect(id);
+            let offset = self.services.log.append(&Topic::Inbox.partition(lane), record).await?;
+            if let Some(room) = room.take() {
+                self.backlog.free_once_decided(lane, offset, room);
+            }
+            METRICS.accepted.inc_by(indexes.len() as u64);
+            receipts.push((indexes, receipt));
+        }
+        Ok(receipts)
     }
 }
 
@@ -115,7 +148,9 @@ impl Handling {
                 traceparent: self.traceparent.clone(),
                 changes,
             };
-            packed.push(Packed { id: batch.id, record: batch.to_record(), indexes });
+            let (record, tenant) = (batch.to_record(), batch.changes[0].change.feed.tenant.clone());
+            let load = Load { tenant, changes: batch.changes.len(), bytes: record.size() };
+            packed.push(Packed { id: batch.id, record, load, indexes });
         }
         packed
     }
@@ -133,6 +168,6 @@ impl Accepted {
             }
             Some(outcomes)
         };
-        tokio::time::timeout(limits::OUTCOME_WAIT, all).await.ok().flatten()
+        timeout(limits::OUTCOME_WAIT, all).await.ok().flatten()
     }
 }

@@ -1,28 +1,34 @@
 //! `POST /ingest`.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use axum::{
-    body::Body,
     extract::State,
     http::HeaderMap,
     response::{IntoResponse, Response},
 };
 use scrollgate_control::Collections;
 use scrollgate_log::{
-    Proof,
+    Lane, Proof,
     format::{Mode, Queued},
 };
 use scrollgate_protocol::{
-    Change, CollectionName, Cursor, FeedTag, Tenant,
+    Change, CollectionName, Cursor, Feed, FeedTag, Tenant,
     body::{self, BadChange, Defaults},
 };
-use scrollgate_web::{Code, PREFERENCE_APPLIED, Power, Prefer, Problem, ProblemBody, Query};
+use scrollgate_web::{
+    Chunks, Code, PREFERENCE_APPLIED, Power, Prefer, Problem, ProblemBody, Query,
+};
 use serde::Deserialize;
+use tokio::sync::OwnedSemaphorePermit;
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::{router::OpenApiRouter, routes};
 
-use super::{Handling, Intake, answer, upload::Upload};
+use super::{
+    Handling, Intake, Packed,
+    answer::{self, Refusal},
+    upload::{Received, Upload},
+};
 
 /// The length of a W3C trace context in its version 0.
 const TRACEPARENT_BYTES: usize = 55;
@@ -83,6 +89,8 @@ enum ModeName {
             description = "A problem, with `errors` if changes are malformed. Nothing was written."),
         (status = 409, body = answer::Outcomes, content_type = "application/problem+json",
             description = "A problem, with these members too. The other changes are committed."),
+        (status = 429, body = ProblemBody, content_type = "application/problem+json",
+            description = "The writers are too far behind. Nothing was written."),
         (status = "default", body = ProblemBody, content_type = "application/problem+json",
             description = "After 503 some changes may still apply. With versions, a retry is safe."),
     ),
@@ -91,8 +99,8 @@ async fn ingest(
     State(intake): State<Arc<Intake>>,
     headers: HeaderMap,
     query: Result<Query<Parameters>, Problem>,
-    body: Body,
-) -> Result<Response, Problem> {
+    body: Chunks,
+) -> Result<Response, Refusal> {
     let upload = Upload::new(&headers, body);
     intake.tokens.require(Power::Ingest, &headers)?;
     let Query(parameters) = query?;
@@ -105,36 +113,18 @@ async fn ingest(
 
     // Even a known collection may have been given another `id_field` a moment ago.
     let control = &intake.services.control;
-    let caught_up = async { Ok(control.catch_up().await?) };
+    let caught_up = async { control.catch_up().await.map_err(Problem::from) };
     let (received, ()) =
         tokio::try_join!(upload.receive(&headers, &intake.large_bodies), caught_up)?;
 
-    let (is_tiny, collections, packer) =
-        (received.is_tiny(), control.collections(), Arc::clone(&intake));
-    let prepare = move || {
-        let (text, turn) = received.decode()?;
-        let changes = match read(&text, &defaults, &collections) {
-            Ok(changes) => changes,
-            Err(bad) => return Ok(Err(bad)),
-        };
-        let repaired = since.map(|since| one_feed_of(&changes, since)).transpose()?.flatten();
-        Ok::<_, Problem>(Ok((packer.pack(changes, &handling), repaired, turn)))
-    };
-    let prepared = match is_tiny {
+    let (is_tiny, packer) = (received.is_tiny(), Arc::clone(&intake));
+    let prepare = move || packer.prepare(received, &defaults, &handling, since);
+    let Prepared { batches, repaired, turn } = match is_tiny {
         true => prepare()?,
         false => tokio::task::spawn_blocking(prepare).await.map_err(Problem::retry_later)??,
     };
-    let (batches, repaired, turn) = match prepared {
-        Ok(prepared) => prepared,
-        Err(bad) => return Ok(answer::refused(bad)),
-    };
-    if let (Some(since), Some(feed)) = (since, repaired) {
-        let view = &intake.services.view;
-        view.catch_up(view.lane_of(&feed.tenant), Proof::Probe).await?;
-        if !since.leads_to(&view.read(|snapshot| snapshot.feed(&feed))?.cursor(since.feed)) {
-            return Err(Code::CursorExpired
-                .because("`since` has expired; take a new cursor, then a new export"));
-        }
+    if let Some((since, feed)) = since.zip(repaired) {
+        intake.check_unexpired(since, &feed).await?;
     }
 
     let accepted = intake.accept(batches).await?;
@@ -146,6 +136,38 @@ async fn ingest(
         );
     }
     Ok(accepted.outcomes().await.map_or_else(|| answer::accepted(changes), answer::decided))
+}
+
+struct Prepared {
+    batches: BTreeMap<Lane, Vec<Packed>>,
+    /// The feed that `since` belongs to.
+    repaired: Option<Feed>,
+    turn: Option<OwnedSemaphorePermit>,
+}
+
+impl Intake {
+    fn prepare(
+        &self,
+        received: Received,
+        defaults: &Defaults,
+        handling: &Handling,
+        since: Option<Cursor>,
+    ) -> Result<Prepared, Refusal> {
+        let (text, turn) = received.decode()?;
+        let changes = read(&text, defaults, &self.services.control.collections())?;
+        let repaired = since.map(|since| one_feed_of(&changes, since)).transpose()?.flatten();
+        Ok(Prepared { batches: self.pack(changes, handling), repaired, turn })
+    }
+
+    async fn check_unexpired(&self, since: Cursor, feed: &Feed) -> Result<(), Problem> {
+        let view = &self.services.view;
+        view.catch_up(view.lane_of(&feed.tenant), Proof::Probe).await?;
+        if since.leads_to(&view.read(|snapshot| snapshot.feed(feed))?.cursor(since.feed)) {
+            return Ok(());
+        }
+        Err(Code::CursorExpired
+            .because("`since` has expired; take a new cursor, then a new export"))
+    }
 }
 
 impl Parameters {
@@ -198,10 +220,7 @@ fn read(
 }
 
 /// The feed that `since` belongs to, which every change must be for. `None` without changes.
-fn one_feed_of(
-    changes: &[Queued],
-    since: Cursor,
-) -> Result<Option<scrollgate_protocol::Feed>, Problem> {
+fn one_feed_of(changes: &[Queued], since: Cursor) -> Result<Option<Feed>, Problem> {
     let mut feeds = changes.iter().map(|queued| &queued.change.feed);
     let Some(feed) = feeds.next() else { return Ok(None) };
     if feeds.any(|other| other != feed) {

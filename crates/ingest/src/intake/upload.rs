@@ -2,16 +2,12 @@
 
 use std::{io::Read, sync::Arc, time::Duration};
 
-use axum::{
-    body::{Body, BodyDataStream, HttpBody},
-    http::{
-        HeaderMap,
-        header::{CONTENT_ENCODING, EXPECT},
-    },
+use axum::http::{
+    HeaderMap,
+    header::{CONTENT_ENCODING, EXPECT},
 };
-use futures_util::StreamExt;
 use scrollgate_protocol::limits::{BODY_BYTES, MIB};
-use scrollgate_web::{Code, Problem};
+use scrollgate_web::{Chunks, Code, Problem};
 use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore},
     time::timeout,
@@ -20,12 +16,11 @@ use tokio::{
 /// How many bodies over [`SMALL_BYTES`] are in memory at once. Others wait their turn.
 pub const LARGE_BODIES: usize = 4;
 const SMALL_BYTES: usize = MIB;
-const STALL: Duration = Duration::from_secs(30);
 const DISCARD_FOR: Duration = Duration::from_secs(5);
 
 pub struct Upload {
     /// What has not been read.
-    rest: Option<BodyDataStream>,
+    rest: Option<Chunks>,
     /// The client waits for leave to send, which reading would give.
     held_back: bool,
 }
@@ -51,8 +46,8 @@ fn too_large() -> Problem {
 }
 
 impl Upload {
-    pub fn new(headers: &HeaderMap, body: Body) -> Self {
-        Self { rest: Some(body.into_data_stream()), held_back: headers.contains_key(EXPECT) }
+    pub fn new(headers: &HeaderMap, body: Chunks) -> Self {
+        Self { rest: Some(body), held_back: headers.contains_key(EXPECT) }
     }
 
     pub async fn receive(
@@ -63,18 +58,13 @@ impl Upload {
         let mut received =
             Received { bytes: Vec::new(), encoding: Encoding::of(headers)?, turn: None };
         while let Some(rest) = &mut self.rest {
-            if received.bytes.len() as u64 + HttpBody::size_hint(rest).lower() > BODY_BYTES as u64 {
+            if received.bytes.len() as u64 + rest.announced() > BODY_BYTES as u64 {
                 return Err(too_large());
             }
             self.held_back = false;
-            match timeout(STALL, rest.next()).await {
-                Ok(None) => self.rest = None,
-                Ok(Some(Ok(chunk))) => received.bytes.extend_from_slice(&chunk),
-                _ => {
-                    return Err(
-                        Code::InvalidRequest.because("the body was cut short; nothing was written")
-                    );
-                }
+            match rest.next().await? {
+                Some(chunk) => received.bytes.extend_from_slice(&chunk),
+                None => self.rest = None,
             }
             let may_be_large = received.bytes.len() > SMALL_BYTES
                 || (self.rest.is_none() && received.encoding != Encoding::Identity);
@@ -91,7 +81,7 @@ impl Drop for Upload {
     fn drop(&mut self) {
         if let Some(mut rest) = self.rest.take().filter(|_| !self.held_back) {
             tokio::spawn(timeout(DISCARD_FOR, async move {
-                while let Some(Ok(_)) = rest.next().await {}
+                while let Ok(Some(_)) = rest.next().await {}
             }));
         }
     }

@@ -21,7 +21,7 @@ use scrollgate_store::Store;
 use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::{
-    Background, Error, Lane, Log, Offset, Partition, Reader, Record, Result, Share, Topic,
+    Background, Crew, Error, Lane, Log, Offset, Partition, Reader, Record, Result, Share, Topic,
     Transactor,
 };
 use committer::{Job, Work};
@@ -132,7 +132,7 @@ impl Log for EmbeddedLog {
         Ok(Box::new(transactor))
     }
 
-    fn share_lanes(&self, _: &Background) -> Result<Share> {
+    fn share_lanes(&self, _: Crew, _: &Background) -> Result<Share> {
         Ok(self.share.subscribe())
     }
 }

@@ -106,7 +106,7 @@ impl OpenPartition {
     ) -> store::Result<Offset> {
         let offset = self.extent.end;
         self.extent.end += 1;
-        if matches!(self.topic, Topic::Positions | Topic::Control) {
+        if matches!(self.topic, Topic::Positions | Topic::Control | Topic::State) {
             let latest = [&self.key[..], &Digest::of(&[&key]).0.to_be_bytes()].concat();
             if let Some(superseded) = txn.rows().load(LATEST, &latest)? {
                 txn.delete(RECORDS, &record_key(&self.key, superseded))?;

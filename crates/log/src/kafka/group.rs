@@ -1,4 +1,4 @@
-//! Sharing the lanes through a consumer group on the inbox. Its members read nothing.
+//! Sharing the lanes through a consumer group. Its members read nothing.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -11,7 +11,7 @@ use rdkafka::{
 use tokio::sync::watch;
 
 use super::client::{Context, Settings, failed_to};
-use crate::{Background, Error, Lane, Result, Share, Topic};
+use crate::{Background, Crew, Error, Lane, Result, Share, Topic};
 
 struct Member {
     share: watch::Sender<Option<BTreeSet<Lane>>>,
@@ -48,9 +48,13 @@ impl ConsumerContext for Member {
     }
 }
 
-pub fn join(settings: &Settings, background: &Background) -> Result<Share> {
+pub fn join(settings: &Settings, crew: Crew, background: &Background) -> Result<Share> {
     let (sender, share) = watch::channel(None);
-    let mut config = settings.consumer("ingest");
+    let (group, topic) = match crew {
+        Crew::Writers => ("ingest", Topic::Inbox),
+        Crew::HintSenders => ("hints", Topic::State),
+    };
+    let mut config = settings.consumer(group);
     config
         // The newer group protocol takes its timeouts from the broker: 45 s by default.
         .set("group.protocol", "classic")
@@ -62,7 +66,7 @@ pub fn join(settings: &Settings, background: &Background) -> Result<Share> {
     let member = Member { share: sender, context: Context::default() };
     let consumer: BaseConsumer<Member> =
         config.create_with_context(member).map_err(failed_to("create a Kafka client"))?;
-    consumer.subscribe(&[&settings.name(&Topic::Inbox)]).map_err(failed_to("join the workers"))?;
+    consumer.subscribe(&[&settings.name(&topic)]).map_err(failed_to("share the lanes"))?;
     background.thread("lane sharing", move |background| {
         while !background.is_stopping() {
             let polled = consumer.poll(Duration::from_millis(100));

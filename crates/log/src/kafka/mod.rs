@@ -16,7 +16,7 @@ use rdkafka::{
 use scrollgate_protocol::CollectionName;
 
 use crate::{
-    Background, Error, Lane, Log, Offset, Partition, Reader, Record, Result, Share, Topic,
+    Background, Crew, Error, Lane, Log, Offset, Partition, Reader, Record, Result, Share, Topic,
     Transactor, format,
 };
 pub use client::Settings;
@@ -111,7 +111,7 @@ impl Log for KafkaLog {
         Ok(Box::new(transactor::KafkaTransactor::take_over(&self.settings, lane)?))
     }
 
-    fn share_lanes(&self, background: &Background) -> Result<Share> {
-        group::join(&self.settings, background)
+    fn share_lanes(&self, crew: Crew, background: &Background) -> Result<Share> {
+        group::join(&self.settings, crew, background)
     }
 }

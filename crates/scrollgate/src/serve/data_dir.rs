@@ -12,7 +12,7 @@ use rand::distr::{Alphanumeric, SampleString};
 use scrollgate_web::Tokens;
 use tempfile::NamedTempFile;
 
-use crate::config::{self, ADMIN_TOKEN, Config, INGEST_TOKEN};
+use crate::config::{self, ADMIN_TOKEN, Config, INGEST_TOKEN, Role};
 
 pub struct DataDir {
     path: PathBuf,
@@ -49,7 +49,7 @@ impl DataDir {
     /// The configured tokens. If there are none, those kept here, which the first start makes.
     pub fn tokens(&self, config: &Config) -> Result<Tokens> {
         if !config.admin_tokens.is_empty() || !config.ingest_tokens.is_empty() {
-            if config.gateway && config.admin_tokens.is_empty() {
+            if config.has(Role::Gateway) && config.admin_tokens.is_empty() {
                 tracing::warn!("{ADMIN_TOKEN} is not set, so the admin routes refuse everyone");
             }
             return Ok(Tokens::new(&config.admin_tokens, &config.ingest_tokens));

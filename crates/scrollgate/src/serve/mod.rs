@@ -1,7 +1,9 @@
 //! `scrollgate serve`: bind, start the roles, serve, drain.
 
 mod data_dir;
+mod listener;
 mod node;
+mod openapi;
 mod routes;
 
 use std::{
@@ -10,11 +12,9 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, anyhow};
-use axum::{Router, serve::ListenerExt};
+use anyhow::{Result, anyhow};
 use scrollgate_log::Background;
 use tokio::{
-    net::{TcpListener, TcpSocket, lookup_host},
     signal::unix::{SignalKind, signal},
     time::timeout,
 };
@@ -23,6 +23,7 @@ use tokio_util::sync::CancellationToken;
 use crate::config::Config;
 use data_dir::DataDir;
 pub use data_dir::new_token;
+use listener::{Listener, Terms};
 use node::Node;
 use routes::Routes;
 
@@ -31,29 +32,29 @@ const PUBLIC_DRAIN: Duration = Duration::from_secs(6);
 /// Lets a write wait out its 10 s.
 const PRIVATE_DRAIN: Duration = Duration::from_secs(15);
 const BACKGROUND_DRAIN: Duration = Duration::from_secs(5);
-/// Every reader of a gateway that goes away reconnects at once.
-const ACCEPT_BACKLOG: u32 = 4096;
 
 pub struct Server {
     config: Config,
     data_dir: DataDir,
-    public: TcpListener,
-    private: TcpListener,
+    public: Listener,
+    private: Listener,
 }
 
 impl Server {
     pub async fn bind(config: Config) -> Result<Self> {
+        // The usual soft limit of 1,024 is far below the cap on connections.
+        rlimit::increase_nofile_limit(u64::MAX)?;
         Ok(Self {
             data_dir: DataDir::claim(&config.data_dir)?,
-            public: listen(&config.listen, "--listen").await?,
-            private: listen(&config.private_listen, "--private-listen").await?,
+            public: Listener::bind("public", &config.listen, "--listen").await?,
+            private: Listener::bind("private", &config.private_listen, "--private-listen").await?,
             config,
         })
     }
 
     /// The public one, and the private one.
     pub fn addresses(&self) -> Result<(SocketAddr, SocketAddr)> {
-        Ok((self.public.local_addr()?, self.private.local_addr()?))
+        Ok((self.public.address()?, self.private.address()?))
     }
 
     /// Runs until SIGTERM or SIGINT, or until a part fails.
@@ -67,9 +68,14 @@ impl Server {
 
         let (background, draining) = (Background::start(), CancellationToken::new());
         let routes = Arc::new(OnceLock::new());
-        let (early_public, early_private) = routes::once_started(&routes);
-        let public = tokio::spawn(serve(public, early_public, draining.clone()));
-        let private = tokio::spawn(serve(private, early_private, draining.clone()));
+        let (early_public, early_private) = routes::once_started(&routes, &config.cors_origins);
+        let terms = Terms {
+            connections: config.max_connections as usize,
+            patience: config.client_timeout.0,
+            draining: draining.clone(),
+        };
+        let public = tokio::spawn(public.serve(early_public, terms.clone()));
+        let private = tokio::spawn(private.serve(early_private, terms));
         let start = async {
             let node = Node::start(&config, &data_dir, tokens, &draining, &background).await?;
             routes.get_or_init(|| Routes::of(node));
@@ -90,24 +96,4 @@ impl Server {
         let _ = timeout(BACKGROUND_DRAIN, background.ended()).await;
         outcome
     }
-}
-
-async fn listen(address: &str, flag: &str) -> Result<TcpListener> {
-    let listener = async {
-        let address = lookup_host(address).await?.next().context("it names no address")?;
-        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-        socket.set_reuseaddr(true)?;
-        socket.bind(address)?;
-        anyhow::Ok(socket.listen(ACCEPT_BACKLOG)?)
-    };
-    listener
-        .await
-        .with_context(|| format!("cannot listen on {address}; choose another with {flag}"))
-}
-
-async fn serve(listener: TcpListener, router: Router, draining: CancellationToken) {
-    // Otherwise a stream's line can wait 40 ms for the last one's acknowledgement.
-    let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
-    let server = axum::serve(listener, router.into_make_service());
-    let _ = server.with_graceful_shutdown(draining.cancelled_owned()).await;
 }

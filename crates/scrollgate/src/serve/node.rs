@@ -17,7 +17,7 @@ use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
 use super::DataDir;
-use crate::config::Config;
+use crate::config::{Config, Role};
 
 /// Kafka may be starting too.
 const START_PATIENCE: Duration = Duration::from_secs(30);
@@ -40,16 +40,22 @@ impl Node {
         let control = Arc::new(Control::start(&log, background)?);
         patiently(|| set_up_collections(config, &*log, &control)).await?;
 
-        let keep = if config.gateway { Keep::Lines } else { Keep::States };
+        let keep = if config.has(Role::Gateway) { Keep::Lines } else { Keep::States };
         let view = View::start(&log, &control, &data_dir.cache("view"), keep, background)?;
         let services = Services { log, control, view: Arc::clone(&view) };
         let mut node = Self { view, ingest: None, gateway: None };
-        if config.gateway {
-            let (rejects, tokens) = (data_dir.cache("rejects"), Arc::clone(&tokens));
-            node.gateway =
-                Some(Gateway::start(&services, tokens, &rejects, draining.clone(), background)?);
+        if config.has(Role::Gateway) {
+            let settings = scrollgate_gateway::Settings {
+                tokens: Arc::clone(&tokens),
+                auth: config.auth.clone(),
+                requests_per_second: config.tenant_requests_per_second,
+                streams: config.tenant_streams,
+                hint_networks: config.hints_allow_networks.iter().map(|range| range.0).collect(),
+                rejects_directory: data_dir.cache("rejects"),
+            };
+            node.gateway = Some(Gateway::start(&services, settings, draining.clone(), background)?);
         }
-        if config.ingest {
+        if config.has(Role::Ingest) {
             node.ingest = Some(Ingest::start(services, tokens, background).await?);
         }
         Ok(node)
@@ -72,7 +78,7 @@ async fn open_log(
     data_dir: &DataDir,
     background: &Background,
 ) -> Result<Arc<dyn Log>> {
-    let Some(brokers) = config.kafka.clone() else {
+    let Some(brokers) = config.kafka.as_ref().map(|brokers| brokers.join(",")) else {
         let directory = data_dir.embedded_log();
         tracing::info!("no Kafka is set, so the log is kept in {}", directory.display());
         return Ok(Arc::new(EmbeddedLog::open(&directory, config.lanes, background)?));

@@ -1,24 +1,27 @@
 //! What each listener serves.
 
-use std::sync::{Arc, LazyLock, OnceLock};
+use std::{
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use axum::{
     Router,
     extract::{Request, State},
-    http::header::CONTENT_TYPE,
+    http::{
+        HeaderName, Method,
+        header::{AUTHORIZATION, CACHE_CONTROL, CONTENT_TYPE, LINK, RETRY_AFTER},
+    },
     middleware::from_fn,
     response::{IntoResponse, Response},
-    routing::get,
 };
-use scrollgate_web::{Code, NoParameters, Problem, ProblemBody, Query};
+use scrollgate_web::{Code, NoParameters, PREFERENCE_APPLIED, Problem, ProblemBody, Query};
 use tower::ServiceExt;
-use utoipa::openapi::{
-    Info, OpenApi, Paths,
-    security::{Http, HttpAuthScheme, SecurityScheme},
-};
+use tower_http::cors::{AllowOrigin, CorsLayer};
 use utoipa_axum::{router::OpenApiRouter, routes};
 
-use super::Node;
+use super::{Node, openapi};
+use crate::config::Origin;
 
 pub struct Routes {
     public: Router,
@@ -26,7 +29,7 @@ pub struct Routes {
 }
 
 /// The public and the private router. They answer at once, and use `routes` when it is set.
-pub fn once_started(routes: &Arc<OnceLock<Routes>>) -> (Router, Router) {
+pub fn once_started(routes: &Arc<OnceLock<Routes>>, origins: &[Origin]) -> (Router, Router) {
     let side = |choose: fn(&Routes) -> &Router| {
         let routes = Arc::clone(routes);
         Router::new().fallback(async move |request: Request| match routes.get() {
@@ -35,16 +38,32 @@ pub fn once_started(routes: &Arc<OnceLock<Routes>>) -> (Router, Router) {
         })
     };
     let process = complete(process_routes().into());
-    (side(|routes| &routes.public), process.reset_fallback().merge(side(|routes| &routes.private)))
+    let public = side(|routes| &routes.public);
+    let public = if origins.is_empty() { public } else { public.layer(cors(origins)) };
+    (public, process.reset_fallback().merge(side(|routes| &routes.private)))
+}
+
+/// Cookies are not allowed, and no route reads one.
+fn cors(origins: &[Origin]) -> CorsLayer {
+    let origins = match origins.iter().any(|origin| origin.0 == "*") {
+        true => AllowOrigin::any(),
+        false => AllowOrigin::list(origins.iter().filter_map(|origin| origin.0.parse().ok())),
+    };
+    let [prefer, last_event_id] = ["prefer", "last-event-id"].map(HeaderName::from_static);
+    CorsLayer::new()
+        .allow_origin(origins)
+        .allow_methods([Method::GET, Method::POST, Method::DELETE])
+        .allow_headers([AUTHORIZATION, CACHE_CONTROL, CONTENT_TYPE, prefer, last_event_id])
+        .expose_headers([LINK, PREFERENCE_APPLIED, RETRY_AFTER])
+        .max_age(Duration::from_hours(1))
 }
 
 impl Routes {
     pub fn of(node: Node) -> Self {
-        let (mut public, mut private) =
-            (Router::new().route("/openapi.json", get(openapi)), Router::new());
+        let (mut public, mut private) = (Router::from(openapi::routes()), Router::new());
         if let Some(gateway) = &node.gateway {
             public =
-                public.merge(scrollgate_gateway::feed_routes().with_state(Arc::clone(gateway)));
+                public.merge(scrollgate_gateway::tenant_routes().with_state(Arc::clone(gateway)));
             private =
                 private.merge(scrollgate_gateway::admin_routes().with_state(Arc::clone(gateway)));
         }
@@ -68,11 +87,11 @@ fn complete(router: Router) -> Router {
         .layer(from_fn(scrollgate_web::measure))
 }
 
-fn process_routes() -> OpenApiRouter {
+pub fn process_routes() -> OpenApiRouter {
     OpenApiRouter::new().routes(routes!(healthz)).routes(routes!(metrics))
 }
 
-fn node_routes() -> OpenApiRouter<Arc<Node>> {
+pub fn node_routes() -> OpenApiRouter<Arc<Node>> {
     OpenApiRouter::new().routes(routes!(readyz))
 }
 
@@ -103,28 +122,4 @@ async fn metrics(_: Query<NoParameters>) -> Result<Response, Problem> {
     let text = prometheus::TextEncoder::new().encode_to_string(&prometheus::gather());
     Ok(([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], text.map_err(Problem::retry_later)?)
         .into_response())
-}
-
-async fn openapi(_: Query<NoParameters>) -> Response {
-    static DOCUMENT: LazyLock<OpenApi> = LazyLock::new(describe);
-    axum::Json(&*DOCUMENT).into_response()
-}
-
-fn describe() -> OpenApi {
-    let mut info = Info::new("scrollgate", env!("CARGO_PKG_VERSION"));
-    info.description = Some(
-        "Routes tagged `feed` are on the public listener, and all others on the private one."
-            .into(),
-    );
-    let mut document = OpenApi::new(info, Paths::new());
-    document.merge(scrollgate_gateway::feed_routes().into_openapi());
-    document.merge(scrollgate_ingest::routes().into_openapi());
-    document.merge(scrollgate_gateway::admin_routes().into_openapi());
-    document.merge(process_routes().into_openapi());
-    document.merge(node_routes().into_openapi());
-    for name in ["key", "ingest_token", "admin_token"] {
-        let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
-        document.components.get_or_insert_default().add_security_scheme(name, bearer);
-    }
-    document
 }

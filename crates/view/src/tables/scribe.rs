@@ -52,7 +52,7 @@ impl Scribe {
         let mut moved = Vec::new();
         for (lane, step, state) in steps {
             for collection in &step.forget {
-                self.forget(txn, *lane, collection)?;
+                self.forget(txn, *lane, collection, &mut moved)?;
             }
             for (collection, records) in &step.apply {
                 self.apply(txn, *lane, collection, records, &mut moved)?;
@@ -122,6 +122,7 @@ impl Scribe {
         txn: &mut Transaction,
         lane: Lane,
         collection: &CollectionName,
+        moved: &mut Vec<Feed>,
     ) -> Result<()> {
         let mut feeds = Vec::new();
         for feed in Snapshot::new(txn.rows(), self.lanes).feeds(None)? {
@@ -136,6 +137,7 @@ impl Scribe {
             }
             txn.delete(FEEDS, &feed_key(&feed))?;
             self.mismatches[lane as usize].remove(&feed);
+            moved.push(feed);
         }
         txn.delete(TIPS, &tip_key(lane, collection))
     }

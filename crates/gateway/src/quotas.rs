@@ -1,0 +1,63 @@
+//! What one tenant may use of this gateway.
+
+use std::{num::NonZeroU32, sync::Arc, time::Duration};
+
+use governor::{DefaultKeyedRateLimiter, Quota};
+use scrollgate_log::Background;
+use scrollgate_protocol::{Tenant, limits::MIB};
+use scrollgate_web::{Allowance, Code, Portion, Problem};
+
+use crate::{Settings, access::Access, metrics::METRICS};
+
+/// Pages in memory, for one tenant and for all. Past either, pages get short until some are sent.
+const TENANT_PAGE_BYTES: usize = 128 * MIB;
+const PAGE_BYTES: usize = 512 * MIB;
+
+pub struct Quotas {
+    requests: Option<(NonZeroU32, Arc<DefaultKeyedRateLimiter<Tenant>>)>,
+    streams: Option<(NonZeroU32, Arc<Allowance>)>,
+    pub page_bytes: Arc<Allowance>,
+}
+
+impl Quotas {
+    pub fn start(settings: &Settings, background: &Background) -> Self {
+        let requests = NonZeroU32::new(settings.requests_per_second).map(|limit| {
+            let limiter = Arc::new(DefaultKeyedRateLimiter::keyed(Quota::per_second(limit)));
+            background.task("quotas", forget_idle_tenants(Arc::clone(&limiter)));
+            (limit, limiter)
+        });
+        let streams = NonZeroU32::new(settings.streams)
+            .map(|limit| (limit, Allowance::new(limit.get() as usize, usize::MAX)));
+        Self { requests, streams, page_bytes: Allowance::new(TENANT_PAGE_BYTES, PAGE_BYTES) }
+    }
+
+    pub fn count_request(&self, tenant: &Tenant) -> Result<(), Problem> {
+        let Some((limit, limiter)) = &self.requests else { return Ok(()) };
+        limiter.check_key(tenant).map_err(|_| {
+            METRICS.over_requests.inc();
+            Code::RateLimited.because(format_args!(
+                "you are over your quota of {limit} requests a second; a stream needs only one"
+            ))
+        })
+    }
+
+    /// Keep the portion for as long as the stream or the long poll is open.
+    pub fn open_stream(&self, access: &Access) -> Result<Option<Portion>, Problem> {
+        let Some((limit, open)) = self.streams.as_ref().filter(|_| !access.is_provider()) else {
+            return Ok(None);
+        };
+        open.take(&access.tenant, 1).map(Some).ok_or_else(|| {
+            METRICS.over_streams.inc();
+            Code::RateLimited.because(format_args!(
+                "you are at your quota of {limit} open streams and long polls; close one first"
+            ))
+        })
+    }
+}
+
+async fn forget_idle_tenants(limiter: Arc<DefaultKeyedRateLimiter<Tenant>>) {
+    loop {
+        tokio::time::sleep(Duration::from_mins(1)).await;
+        limiter.retain_recent();
+    }
+}

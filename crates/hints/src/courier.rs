@@ -1,0 +1,133 @@
+//! Delivering one lane's hints. An endpoint has a task only while something is due to it.
+
+use std::{
+    collections::{BTreeSet, hash_map::Entry},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use scrollgate_control::EndpointId;
+use scrollgate_log::Background;
+use scrollgate_protocol::{CollectionName, Timestamp, limits::KIB};
+use tokio::time::sleep;
+
+use crate::{Hints, Outcome, metrics::METRICS, request::Hint};
+
+/// From an answer until the next hint.
+const PAUSE: Duration = Duration::from_secs(1);
+/// Servers refuse long headers, so further names wait for the next hint.
+const NAMES_BYTES: usize = 4 * KIB;
+
+type Names = BTreeSet<CollectionName>;
+
+/// What has changed since the endpoint's last hint was made.
+struct Due {
+    since: Instant,
+    names: Names,
+}
+
+#[derive(Clone)]
+pub struct Courier {
+    hints: Arc<Hints>,
+    /// Has an entry for each endpoint that has a task.
+    due: Arc<Mutex<HashMap<EndpointId, Option<Due>>>>,
+    lane: Background,
+}
+
+impl Courier {
+    pub fn new(hints: Arc<Hints>, background: &Background) -> Self {
+        Self { hints, due: Arc::default(), lane: background.part() }
+    }
+
+    /// What is still due is left to the lane's next sender.
+    pub fn stop(&self) {
+        self.lane.stop();
+    }
+
+    /// Has a hint follow, after `delay`.
+    pub fn owe(&self, endpoint: EndpointId, names: Names, delay: Duration) {
+        if delay.is_zero() {
+            return self.add(endpoint, names);
+        }
+        let this = self.clone();
+        self.lane.task("hints", async move {
+            sleep(delay).await;
+            this.add(endpoint, names);
+        });
+    }
+
+    fn add(&self, endpoint: EndpointId, names: Names) {
+        let mut all = self.due.lock();
+        let due = match all.entry(endpoint) {
+            Entry::Occupied(due) => due.into_mut(),
+            Entry::Vacant(slot) => {
+                self.lane.task("hints", self.clone().deliver(slot.key().clone()));
+                slot.insert(None)
+            }
+        };
+        due.get_or_insert_with(|| Due { since: Instant::now(), names: Names::new() })
+            .names
+            .extend(names);
+    }
+
+    /// Without anything due, and with nothing to `retry`, the task must end.
+    fn take(&self, endpoint: &EndpointId, retry: bool) -> Option<Due> {
+        let mut all = self.due.lock();
+        let due = all.get_mut(endpoint)?.take();
+        if due.is_none() && !retry {
+            all.remove(endpoint);
+        }
+        due
+    }
+
+    async fn deliver(self, name: EndpointId) {
+        let Hints { services, dialler, outcomes } = &*self.hints;
+        let (mut last, mut undelivered) = (outcomes.of(&name), None::<Hint>);
+        loop {
+            let due = self.take(&name, undelivered.is_some());
+            let since = due.as_ref().map(|due| due.since).filter(|_| undelivered.is_none());
+            // A retry keeps its id unless more has changed: a receiver may drop ids that it knows.
+            let hint = match (due, undelivered.take()) {
+                (Some(due), undelivered) => self.compose(&name, due.names, undelivered),
+                (None, Some(hint)) => hint,
+                (None, None) => return,
+            };
+            let is_off = last.as_ref().is_some_and(|last| last.off);
+            let Some(endpoint) = services.control.endpoint(&name).filter(|_| !is_off) else {
+                continue;
+            };
+            since.inspect(|since| METRICS.delay.observe(since.elapsed().as_secs_f64()));
+            let is_troubled = last.as_ref().is_some_and(|it| it.slow || it.failing_since.is_some());
+            let attempt = dialler.send(&endpoint, &hint, is_troubled).await;
+            let outcome = Outcome::after(last.as_ref(), attempt, Timestamp::now());
+            let outcome = last.insert(outcome);
+
+            let backoff = outcome.backoff();
+            if backoff.is_some() { &METRICS.failed } else { &METRICS.delivered }.inc();
+            undelivered = backoff.map(|_| hint);
+            let pause = backoff.map_or(PAUSE, |wait| wait.mul_f64(rand::random_range(1.0..1.2)));
+            if let (Err(error), ()) = tokio::join!(outcomes.record(&name, outcome), sleep(pause)) {
+                tracing::debug!(%error, "could not record a hint's outcome");
+            }
+        }
+    }
+
+    fn compose(&self, endpoint: &EndpointId, mut names: Names, undelivered: Option<Hint>) -> Hint {
+        let earlier = undelivered.iter().flat_map(|hint| hint.collections.split(','));
+        names.extend(earlier.filter_map(|name| name.parse::<CollectionName>().ok()));
+        let mut chosen = Vec::new();
+        let mut bytes = 0;
+        while bytes < NAMES_BYTES
+            && let Some(name) = names.pop_first()
+        {
+            bytes += name.len() + 1;
+            chosen.push(name.to_string());
+        }
+        if !names.is_empty() {
+            self.add(endpoint.clone(), names);
+        }
+        Hint { id: format!("msg_{:032x}", rand::random::<u128>()), collections: chosen.join(",") }
+    }
+}

@@ -1,0 +1,122 @@
+//! Turning what happens in this gateway's lanes into hints that are due.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use scrollgate_control::Endpoint;
+use scrollgate_log::{Background, Crew, Failure, Lane, Share};
+use scrollgate_protocol::{Feed, Tenant};
+use scrollgate_view::Services;
+use tokio::time::sleep;
+
+use crate::{Hints, courier::Courier, metrics::METRICS};
+
+/// The hints after a takeover are spread out to about this many a second.
+const TAKEOVER_RATE: f64 = 200.0;
+const SWEEP_EVERY: Duration = Duration::from_mins(1);
+
+pub fn start(hints: Arc<Hints>, background: &Background) {
+    background.thread("hints", move |background| {
+        let Services { log, view, .. } = &hints.services;
+        // A gateway that joined while it rebuilds would take lanes from those that see changes.
+        for lane in 0..log.lanes() {
+            background.block_on(view.wait_for(lane, |status| status.settled));
+        }
+        let share = log.share_lanes(Crew::HintSenders, background)?;
+        background.task("hint sweeper", keep_sweeping(Arc::clone(&hints), share.clone()));
+        let dispatcher = Dispatcher { hints, couriers: BTreeMap::new() };
+        background.block_on(dispatcher.run(share, background));
+        scrollgate_log::Result::<()>::Ok(())
+    });
+}
+
+struct Dispatcher {
+    hints: Arc<Hints>,
+    couriers: BTreeMap<Lane, Courier>,
+}
+
+impl Dispatcher {
+    async fn run(mut self, mut share: Share, background: &Background) {
+        let Services { control, view, .. } = self.hints.services.clone();
+        view.moves().listen();
+        control.new_endpoints().listen();
+        share.mark_changed();
+        loop {
+            tokio::select! {
+                Ok(()) = share.changed() => self.follow(&share, background).await,
+                moved = view.moves().next() => moved.iter().for_each(|feed| self.hint_of(feed)),
+                new = control.new_endpoints().next() => {
+                    for endpoint in new.iter().filter_map(|name| control.endpoint(name)) {
+                        self.hint_all(&endpoint, Duration::ZERO);
+                    }
+                }
+            }
+        }
+    }
+
+    async fn follow(&mut self, share: &Share, background: &Background) {
+        let Services { control, view, .. } = &self.hints.services;
+        // The last sender may have switched endpoints off.
+        while self.hints.outcomes.catch_up().await.is_err() {
+            sleep(Duration::from_millis(100)).await;
+        }
+        let mut lanes = share.borrow().clone().unwrap_or_default();
+        self.couriers.extract_if(.., |lane, _| !lanes.remove(lane)).for_each(|(_, it)| it.stop());
+        let courier = |&lane: &Lane| (lane, Courier::new(Arc::clone(&self.hints), background));
+        self.couriers.extend(lanes.iter().map(courier));
+        METRICS.lanes.set(self.couriers.len() as i64);
+
+        // Nobody knows what the last sender still owed.
+        let inherited = control.all_endpoints(|tenant| lanes.contains(&view.lane_of(tenant)));
+        for (endpoint, place) in inherited.iter().zip(0_u32..) {
+            self.hint_all(endpoint, Duration::from_secs_f64(f64::from(place) / TAKEOVER_RATE));
+        }
+    }
+
+    fn courier(&self, tenant: &Tenant) -> Option<&Courier> {
+        self.couriers.get(&self.hints.services.view.lane_of(tenant))
+    }
+
+    fn hint_of(&self, Feed { tenant, collection }: &Feed) {
+        let Some(courier) = self.courier(tenant) else { return };
+        let endpoints = self.hints.services.control.endpoints(tenant);
+        for endpoint in endpoints.iter().filter(|endpoint| endpoint.covers(collection)) {
+            courier.owe(endpoint.name(), [collection.clone()].into(), Duration::ZERO);
+        }
+    }
+
+    fn hint_all(&self, endpoint: &Endpoint, delay: Duration) {
+        if let Some(courier) = self.courier(&endpoint.tenant) {
+            let collections = self.hints.services.control.collections();
+            let names = collections.keys().filter(|name| endpoint.covers(name)).cloned();
+            courier.owe(endpoint.name(), names.collect(), delay);
+        }
+    }
+}
+
+async fn keep_sweeping(hints: Arc<Hints>, share: Share) {
+    loop {
+        sleep(SWEEP_EVERY).await;
+        if let Err(error) = sweep(&hints, &share).await {
+            tracing::warn!("could not clear away old hint endpoints: {error}");
+        }
+    }
+}
+
+/// Removes the records of endpoints whose key has ended, and the outcomes of those that are gone.
+async fn sweep(hints: &Hints, share: &Share) -> Result<(), Failure> {
+    let Services { control, view, .. } = &hints.services;
+    let lanes = share.borrow().clone().unwrap_or_default();
+    let is_ours = |tenant: &Tenant| lanes.contains(&view.lane_of(tenant));
+    for name in control.all_endpoints(is_ours).iter().map(|endpoint| endpoint.name()) {
+        if control.endpoint(&name).is_none() {
+            control.remove_endpoint(&name).await?;
+        }
+    }
+    let is_gone = |name: &_| control.endpoint(name).is_none();
+    for name in hints.outcomes.endpoints().iter().filter(|name| is_ours(&name.tenant)) {
+        if is_gone(name) && control.catch_up().await.map(|()| is_gone(name))? {
+            hints.outcomes.forget(name).await?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,74 @@
+//! Keeping the lanes' backlogs short, so that one tenant's bulk does not queue ahead of its neighbours.
+//!
+//! A batch takes room from before it is written until it is decided. Each worker counts only its
+//! own batches, so a lane's backlog is at most the sum of their rooms.
+
+use std::{sync::Arc, time::Duration};
+
+use scrollgate_log::{Lane, Offset};
+use scrollgate_protocol::{
+    Tenant,
+    limits::{KIB, MIB},
+};
+use scrollgate_view::{Status, View};
+use scrollgate_web::{Allowance, Portion};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+/// A change costs its writer about as much as this many bytes more.
+const CHANGE_WEIGHT: usize = 512;
+/// Enough to keep a lane's writer busy, and little enough for it to decide in a fraction of a second.
+const BULK: usize = 4 * MIB;
+/// A tenant's first undecided changes do not wait for anybody's bulk.
+const LIGHT_FOR_EACH: usize = 256 * KIB;
+const LIGHT_FOR_ALL: usize = 16 * MIB;
+/// A writer that frees no room for this long is not merely busy.
+pub const LONGEST_WAIT: Duration = Duration::from_secs(5);
+
+/// What a batch asks of its lane.
+pub struct Load {
+    /// That of its first change.
+    pub tenant: Tenant,
+    pub changes: usize,
+    pub bytes: usize,
+}
+
+#[expect(dead_code, reason = "it is only held")]
+pub enum Room {
+    Light(Portion),
+    Bulk(OwnedSemaphorePermit),
+}
+
+pub struct Backlog {
+    view: Arc<View>,
+    light: Arc<Allowance>,
+    bulk: Vec<Arc<Semaphore>>,
+}
+
+impl Backlog {
+    pub fn new(view: &Arc<View>) -> Self {
+        Self {
+            view: Arc::clone(view),
+            light: Allowance::new(LIGHT_FOR_EACH, LIGHT_FOR_ALL),
+            bulk: (0..view.lanes()).map(|_| Semaphore::new(BULK).into()).collect(),
+        }
+    }
+
+    /// Bulk takes turns in the order of arrival.
+    pub async fn room(&self, lane: Lane, load: &Load) -> Room {
+        let weight = load.bytes + load.changes * CHANGE_WEIGHT;
+        if let Some(portion) = self.light.take(&load.tenant, weight) {
+            return Room::Light(portion);
+        }
+        let turn =
+            Arc::clone(&self.bulk[lane as usize]).acquire_many_owned(weight.min(BULK) as u32);
+        Room::Bulk(turn.await.expect("it is never closed"))
+    }
+
+    pub fn free_once_decided(&self, lane: Lane, offset: Offset, room: Room) {
+        let view = Arc::clone(&self.view);
+        tokio::spawn(async move {
+            view.wait_for(lane, |status: &Status| status.last_decided() >= Some(offset)).await;
+            drop(room);
+        });
+    }
+}

@@ -1,0 +1,166 @@
+//! The server's settings.
+
+mod layers;
+mod values;
+
+use std::{collections::BTreeMap, env, path::PathBuf, time::Duration};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use clap::Args;
+use scrollgate_control::Settings;
+use scrollgate_gateway::AuthSettings;
+use scrollgate_log::Lane;
+use scrollgate_protocol::CollectionName;
+use secrecy::SecretString;
+use serde::Deserialize;
+
+pub use layers::Flags;
+pub use values::{Interval, List, Network, Origin, Role};
+
+pub const ADMIN_TOKEN: &str = "SCROLLGATE_ADMIN_TOKEN";
+pub const INGEST_TOKEN: &str = "SCROLLGATE_INGEST_TOKEN";
+pub const PUBLIC_ADDRESS: &str = "127.0.0.1:8080";
+pub const PRIVATE_ADDRESS: &str = "127.0.0.1:8081";
+
+const MAX_LANES: Lane = 1024;
+/// Kafka allows 249 bytes, and the longest name after the prefix takes 69.
+const PREFIX_BYTES: usize = 128;
+
+#[derive(Args, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    /// What this process does [default: ingest,gateway]
+    #[arg(long, env = "SCROLLGATE_ROLES")]
+    pub roles: List<Role>,
+
+    /// The address for tenants [default: 127.0.0.1:8080]
+    #[arg(long, env = "SCROLLGATE_LISTEN", value_name = "HOST:PORT")]
+    pub listen: String,
+
+    /// The address for /ingest, /admin, metrics and probes [default: 127.0.0.1:8081]
+    #[arg(long, env = "SCROLLGATE_PRIVATE_LISTEN", value_name = "HOST:PORT")]
+    #[serde(alias = "private-listen")]
+    pub private_listen: String,
+
+    /// Holds caches, and without --kafka the log itself [default: scrollgate-data]
+    #[arg(long, env = "SCROLLGATE_DATA_DIR", value_name = "DIR")]
+    #[serde(alias = "data-dir")]
+    pub data_dir: PathBuf,
+
+    /// Kafka's bootstrap servers. Without them the log is embedded, for one process
+    #[arg(long, env = "SCROLLGATE_KAFKA", value_name = "HOST:PORT,...")]
+    pub kafka: Option<List<String>>,
+
+    /// Starts the name of every topic, group and transactional id [default: scrollgate]
+    #[arg(long, env = "SCROLLGATE_TOPIC_PREFIX", value_name = "PREFIX")]
+    #[serde(alias = "topic-prefix")]
+    pub topic_prefix: String,
+
+    /// How many writers work in parallel. It is fixed at the first start [default: 12]
+    #[arg(long, env = "SCROLLGATE_LANES")]
+    pub lanes: Lane,
+
+    /// Each tenant's quota on this gateway; 0 lifts it [default: 500]
+    #[arg(long, env = "SCROLLGATE_TENANT_REQUESTS_PER_SECOND", value_name = "N")]
+    pub tenant_requests_per_second: u32,
+
+    /// Each tenant's open streams and long polls on this gateway; 0 lifts the quota [default: 100]
+    #[arg(long, env = "SCROLLGATE_TENANT_STREAMS", value_name = "N")]
+    pub tenant_streams: u32,
+
+    /// The most connections on each listener [default: 20000]
+    #[arg(long, env = "SCROLLGATE_MAX_CONNECTIONS", value_name = "N")]
+    pub max_connections: u32,
+
+    /// How long to wait for a client that neither sends nor reads [default: 30s]
+    #[arg(long, env = "SCROLLGATE_CLIENT_TIMEOUT", value_name = "DURATION")]
+    pub client_timeout: Interval,
+
+    /// The web pages that may read feeds, such as https://app.example.com
+    #[arg(long, env = "SCROLLGATE_CORS_ORIGINS", value_name = "ORIGIN,...")]
+    pub cors_origins: List<Origin>,
+
+    /// Where hints may be sent, beside public addresses
+    #[arg(long, env = "SCROLLGATE_HINTS_ALLOW_NETWORKS", value_name = "CIDR,...")]
+    pub hints_allow_networks: List<Network>,
+
+    /// A TOML file with any of these settings, and with collections and credentials
+    #[arg(long, env = "SCROLLGATE_CONFIG", value_name = "FILE")]
+    #[serde(skip)]
+    pub config: Option<PathBuf>,
+
+    #[arg(skip)]
+    pub collections: BTreeMap<CollectionName, Settings>,
+    #[arg(skip)]
+    pub auth: AuthSettings,
+    #[arg(skip)]
+    #[serde(skip)]
+    pub admin_tokens: Vec<SecretString>,
+    #[arg(skip)]
+    #[serde(skip)]
+    pub ingest_tokens: Vec<SecretString>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            roles: List(vec![Role::Ingest, Role::Gateway]),
+            listen: PUBLIC_ADDRESS.into(),
+            private_listen: PRIVATE_ADDRESS.into(),
+            data_dir: "scrollgate-data".into(),
+            kafka: None,
+            topic_prefix: "scrollgate".into(),
+            lanes: 12,
+            tenant_requests_per_second: 500,
+            tenant_streams: 100,
+            max_connections: 20_000,
+            client_timeout: Interval(Duration::from_secs(30)),
+            cors_origins: List::default(),
+            hints_allow_networks: List::default(),
+            config: None,
+            collections: BTreeMap::new(),
+            auth: AuthSettings::default(),
+            admin_tokens: Vec::new(),
+            ingest_tokens: Vec::new(),
+        }
+    }
+}
+
+impl Config {
+    pub fn has(&self, role: Role) -> bool {
+        self.roles.contains(&role)
+    }
+
+    fn check(&self) -> Result<()> {
+        ensure!(!self.roles.is_empty(), "roles is empty; name ingest, gateway or both");
+        ensure!(self.max_connections > 0, "max_connections must be 1 or more");
+        ensure!((1..=MAX_LANES).contains(&self.lanes), "lanes must be from 1 to {MAX_LANES}");
+        // Falling back on the embedded log would put the data where nobody expects it.
+        ensure!(
+            self.kafka.as_ref().is_none_or(|brokers| !brokers.is_empty()),
+            "kafka is empty; name a broker, or leave it out"
+        );
+        let is_legal = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
+        ensure!(
+            (1..=PREFIX_BYTES).contains(&self.topic_prefix.len())
+                && self.topic_prefix.bytes().all(is_legal),
+            "topic_prefix must be 1 to {PREFIX_BYTES} letters, digits, dots, dashes and underscores"
+        );
+        for (name, settings) in &self.collections {
+            settings.check().map_err(|problem| anyhow!("collections.{name}: {problem}"))?;
+        }
+        Ok(())
+    }
+}
+
+pub fn tokens_in(variable: &str) -> Result<Vec<SecretString>> {
+    let list = env::var_os(variable).unwrap_or_default();
+    split_tokens(&list.to_string_lossy()).context(variable.to_owned())
+}
+
+pub fn split_tokens(list: &str) -> Result<Vec<SecretString>> {
+    let tokens: Vec<_> = list.split(',').map(str::trim).filter(|token| !token.is_empty()).collect();
+    let fits_header = |token: &&str| token.bytes().all(|byte| matches!(byte, b' '..=b'~'));
+    ensure!(tokens.iter().all(fits_header), "a token must be printable ASCII");
+    Ok(tokens.into_iter().map(Into::into).collect())
+}

@@ -1,0 +1,56 @@
+//! The OpenAPI document, put together from the routes.
+
+use std::sync::LazyLock;
+
+use axum::Json;
+use scrollgate_web::{NoParameters, Query};
+use utoipa::openapi::{
+    Content, Info, OpenApi, Paths, Ref, ResponseBuilder,
+    security::{Http, HttpAuthScheme, SecurityScheme},
+};
+use utoipa_axum::{router::OpenApiRouter, routes};
+
+use super::routes::{node_routes, process_routes};
+
+pub fn routes() -> OpenApiRouter {
+    OpenApiRouter::new().routes(routes!(openapi))
+}
+
+/// This document
+#[utoipa::path(get, path = "/openapi.json", tag = "public", responses((status = 200, description = "In OpenAPI 3.1.")))]
+async fn openapi(_: Query<NoParameters>) -> Json<&'static OpenApi> {
+    static DOCUMENT: LazyLock<OpenApi> = LazyLock::new(describe);
+    Json(&DOCUMENT)
+}
+
+fn describe() -> OpenApi {
+    let mut info = Info::new("scrollgate", env!("CARGO_PKG_VERSION"));
+    let listeners = "Routes tagged `admin`, `ingest` or `operations` are on the private listener.";
+    info.description = Some(listeners.into());
+    let mut document = OpenApi::new(info, Paths::new());
+    document.merge(scrollgate_gateway::tenant_routes().into_openapi());
+    document.merge(scrollgate_ingest::routes().into_openapi());
+    document.merge(scrollgate_gateway::admin_routes().into_openapi());
+    document.merge(process_routes().into_openapi());
+    document.merge(node_routes().into_openapi());
+    document.merge(routes().into_openapi());
+    for name in ["key", "ingest_token", "admin_token"] {
+        let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
+        document.components.get_or_insert_default().add_security_scheme(name, bearer);
+    }
+    add_problems(&mut document);
+    document
+}
+
+/// Any route can answer with a problem.
+fn add_problems(document: &mut OpenApi) {
+    let content = Content::new(Some(Ref::from_schema_name("Problem")));
+    let problem = ResponseBuilder::new().description("A problem.");
+    let problem = problem.content("application/problem+json", content).build();
+    for path in document.paths.paths.values_mut() {
+        let operations = [&mut path.get, &mut path.put, &mut path.post, &mut path.delete];
+        for operation in operations.into_iter().flatten() {
+            operation.responses.responses.entry("default".into()).or_insert(problem.clone().into());
+        }
+    }
+}

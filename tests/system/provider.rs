@@ -1,0 +1,133 @@
+//! A provider's own credentials: JWTs, signed here with OpenSSL, and a forward endpoint.
+
+use std::{
+    collections::HashMap,
+    fs,
+    process::Command,
+    sync::Arc,
+    time::{SystemTime, UNIX_EPOCH},
+};
+
+use data_encoding::BASE64URL_NOPAD as BASE64;
+use openssl::{
+    bn::{BigNum, BigNumContext},
+    ec::{EcGroup, EcKey},
+    ecdsa::EcdsaSig,
+    hash::MessageDigest,
+    nid::Nid,
+    pkey::{PKey, Private},
+    rsa::Rsa,
+};
+use parking_lot::Mutex;
+use scrollgate_harness::{Answer, Mock, Node};
+use serde_json::{Value, json};
+
+use crate::acme::Acme;
+
+pub fn now() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs()
+}
+
+/// In RFC 3339.
+pub fn in_seconds(seconds: i64) -> String {
+    let time = UNIX_EPOCH + std::time::Duration::from_secs(now().saturating_add_signed(seconds));
+    humantime::format_rfc3339(time).to_string()
+}
+
+pub struct Signer {
+    key: PKey<Private>,
+    pub jwk: Value,
+}
+
+impl Signer {
+    pub fn rsa(id: &str) -> Self {
+        let rsa = Rsa::generate(2048).unwrap();
+        let [n, e] = [rsa.n(), rsa.e()].map(|number| BASE64.encode(&number.to_vec()));
+        let jwk = json!({ "kid": id, "kty": "RSA", "alg": "RS256", "n": n, "e": e });
+        Self { key: PKey::from_rsa(rsa).unwrap(), jwk }
+    }
+
+    pub fn ec(id: &str) -> Self {
+        let group = EcGroup::from_curve_name(Nid::X9_62_PRIME256V1).unwrap();
+        let key = EcKey::generate(&group).unwrap();
+        let [mut x, mut y] = [(); 2].map(|()| BigNum::new().unwrap());
+        let mut context = BigNumContext::new().unwrap();
+        key.public_key().affine_coordinates(&group, &mut x, &mut y, &mut context).unwrap();
+        let [x, y] = [x, y].map(|number| BASE64.encode(&number.to_vec_padded(32).unwrap()));
+        let jwk = json!({ "kid": id, "kty": "EC", "alg": "ES256", "crv": "P-256", "x": x, "y": y });
+        Self { key: PKey::from_ec_key(key).unwrap(), jwk }
+    }
+
+    /// A shared secret, which no JWKS should publish.
+    pub fn hmac(id: &str) -> Self {
+        let jwk = json!({ "kid": id, "kty": "oct", "alg": "HS256", "k": BASE64.encode(&[7; 32]) });
+        Self { key: PKey::hmac(&[7; 32]).unwrap(), jwk }
+    }
+
+    /// A good token for acme, but for `changes` to its claims. `null` leaves a claim out.
+    pub fn token(&self, changes: Value) -> String {
+        let mut claims = json!({ "iss": "us", "aud": "feeds", "exp": now() + 600, "org": "acme" });
+        let members = claims.as_object_mut().unwrap();
+        members.extend(changes.as_object().unwrap().clone());
+        members.retain(|_, value| !value.is_null());
+        let header = json!({ "alg": self.jwk["alg"], "kid": self.jwk["kid"] });
+        let signed =
+            [header, claims].map(|part| BASE64.encode(part.to_string().as_bytes())).join(".");
+
+        let mut signer = openssl::sign::Signer::new(MessageDigest::sha256(), &self.key).unwrap();
+        let mut signature = signer.sign_oneshot_to_vec(signed.as_bytes()).unwrap();
+        if self.jwk["kty"] == "EC" {
+            let der = EcdsaSig::from_der(&signature).unwrap();
+            signature = [der.r(), der.s()].map(|half| half.to_vec_padded(32).unwrap()).concat();
+        }
+        format!("{signed}.{}", BASE64.encode(&signature))
+    }
+}
+
+pub struct Provider {
+    pub acme: Acme,
+    pub signer: Signer,
+    pub jwks: Mock,
+    pub forward: Mock,
+    /// By `Authorization` header, what the forward endpoint answers with. Others get 401.
+    pub sessions: Arc<Mutex<HashMap<String, Value>>>,
+}
+
+impl Provider {
+    pub fn start(adjust: impl FnOnce(&mut Command)) -> Self {
+        let sessions = Arc::<Mutex<HashMap<String, Value>>>::default();
+        let known = Arc::clone(&sessions);
+        let forward = Mock::start(move |request| {
+            known
+                .lock()
+                .get(request.header("authorization"))
+                .map_or(Answer::status(401), Answer::ok)
+        });
+        let (signer, jwks) = (Signer::ec("first"), Mock::always(500));
+        publish(&jwks, &[&signer]);
+        let config = format!(
+            "[auth.jwt]\njwks_url = {:?}\nissuer = 'us'\naudience = 'feeds'\ntenant_claim = 'org'\n\
+             collections_claim = 'feeds'\n[auth.forward]\nurl = {:?}",
+            jwks.url("/keys"),
+            forward.url("/whoami"),
+        );
+        let node = Node::start(|serve| {
+            fs::write(serve.get_current_dir().unwrap().join("config.toml"), config).unwrap();
+            adjust(serve.args(["--config", "config.toml"]));
+        });
+        Self { acme: Acme::on(node.ready()), signer, jwks, forward, sessions }
+    }
+
+    /// A new bearer token, for which the forward endpoint answers with `answer`.
+    pub fn session(&self, answer: Value) -> String {
+        let token = format!("session-{:x}", rand::random::<u64>());
+        self.sessions.lock().insert(format!("Bearer {token}"), answer);
+        token
+    }
+}
+
+pub fn publish(jwks: &Mock, signers: &[&Signer]) {
+    let mut keys = vec![json!({ "kty": "of the future" })];
+    keys.extend(signers.iter().map(|signer| signer.jwk.clone()));
+    jwks.switch_to(move |_| Answer::ok(json!({ "keys": keys })));
+}
