@@ -1,6 +1,7 @@
 //! Measures one ingest worker and one gateway on a broker of their own. It checks every answer, so
 //! that an error never counts as speed.
 
+mod copies;
 mod crowd;
 mod hop;
 mod rates;
@@ -33,6 +34,7 @@ fn main() {
     println!("bare Kafka hop   {}", hop::measure(&kafka));
     println!("POST to stream   {}", write_to_stream(&worker, &gateway));
     println!("beside a backfill{}", crowd::neighbour(&worker, &gateway));
+    copies::measure(&gateway);
     println!("change to hint   {}", crowd::hints(&worker, &gateway));
     for signal in [Signal::SIGTERM, Signal::SIGKILL, Signal::SIGSTOP] {
         let seconds = takeover(&worker, &start("ingest"), signal).as_secs_f64();

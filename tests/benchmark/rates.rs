@@ -52,7 +52,7 @@ pub fn ingest(worker: &Node, gateway: &Node) -> f64 {
 /// Each connection bootstraps one tenant after another, in pages of 1,000.
 #[tokio::main(flavor = "current_thread")]
 async fn bootstrap(url: &str, keys: &[String]) {
-    let client = reqwest::Client::builder().no_proxy().build().unwrap();
+    let client = reqwest::Client::builder().no_proxy().no_zstd().build().unwrap();
     let connection = async |first: usize| {
         for key in keys.iter().cycle().skip(first * 7).take(BOOTSTRAPS) {
             let (mut next, mut lines) = (Some(String::new()), 0);

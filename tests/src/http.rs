@@ -15,7 +15,7 @@ use crate::{PATIENCE, assert_mentions};
 
 pub fn client() -> &'static Client {
     static CLIENT: LazyLock<Client> =
-        LazyLock::new(|| Client::builder().no_proxy().timeout(PATIENCE).build().unwrap());
+        LazyLock::new(|| Client::builder().no_proxy().no_zstd().timeout(PATIENCE).build().unwrap());
     &CLIENT
 }
 

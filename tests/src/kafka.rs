@@ -12,6 +12,7 @@ use rdkafka::{
     client::DefaultClientContext,
     consumer::{BaseConsumer, Consumer},
     error::KafkaError,
+    message::{BorrowedMessage, Header, Headers, OwnedHeaders},
     producer::{BaseProducer, BaseRecord, Producer},
 };
 
@@ -24,10 +25,25 @@ pub struct Kafka {
     admin: AdminClient<DefaultClientContext>,
 }
 
+#[derive(Default)]
 pub struct RawRecord {
     pub partition: i32,
     pub key: String,
     pub value: Option<String>,
+    pub headers: Vec<(String, Vec<u8>)>,
+}
+
+impl RawRecord {
+    fn of(message: &BorrowedMessage) -> Self {
+        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into();
+        let headers = message.headers().into_iter().flat_map(Headers::iter);
+        Self {
+            partition: message.partition(),
+            key: text(message.key().unwrap_or_default()),
+            value: message.payload().map(text),
+            headers: headers.map(|it| (it.key.into(), it.value.unwrap().into())).collect(),
+        }
+    }
 }
 
 impl Kafka {
@@ -103,10 +119,12 @@ impl Kafka {
     }
 
     /// Writes as another program would.
-    pub fn produce(&self, topic: &str, RawRecord { partition, key, value }: &RawRecord) {
+    pub fn produce(&self, topic: &str, RawRecord { partition, key, value, headers }: &RawRecord) {
         let (name, producer): (_, BaseProducer) =
             (self.name(topic), self.client().create().unwrap());
-        let mut record = BaseRecord::to(&name).partition(*partition).key(key);
+        let headers = headers.iter().map(|(key, value)| Header { key, value: Some(value) });
+        let headers = headers.fold(OwnedHeaders::new(), OwnedHeaders::insert);
+        let mut record = BaseRecord::to(&name).partition(*partition).key(key).headers(headers);
         record.payload = value.as_ref();
         producer.send(record).unwrap();
         producer.flush(PATIENCE).unwrap();
@@ -123,21 +141,12 @@ impl Kafka {
             unfinished.push(partition);
         }
         consumer.assign(&all).unwrap();
-        let (mut records, text) =
-            (Vec::new(), |bytes: &[u8]| String::from_utf8_lossy(bytes).into());
+        let mut records = Vec::new();
         wait_until("the topic's end", || {
             while let Some(polled) = consumer.poll(Duration::ZERO) {
                 match polled {
                     Err(KafkaError::PartitionEOF(done)) => unfinished.retain(|&left| left != done),
-                    polled => records.push(
-                        polled
-                            .map(|message| RawRecord {
-                                partition: message.partition(),
-                                key: text(message.key().unwrap_or_default()),
-                                value: message.payload().map(text),
-                            })
-                            .unwrap(),
-                    ),
+                    polled => records.push(RawRecord::of(&polled.unwrap())),
                 }
             }
             unfinished.is_empty()

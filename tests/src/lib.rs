@@ -4,6 +4,7 @@
 
 mod broker;
 mod browser;
+mod database;
 mod http;
 mod kafka;
 mod mock;
@@ -19,6 +20,7 @@ use std::{
 
 pub use broker::Broker;
 pub use browser::Browser;
+pub use database::Database;
 pub use http::{Call, Lines, Reply, client};
 pub use kafka::{Kafka, RawRecord};
 pub use mock::{Answer, Mock, Received};

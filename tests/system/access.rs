@@ -19,6 +19,8 @@ const TABLE: &str = "
     public  GET    /openapi.json                          200  200  200   200   200     200     200    200
     public  GET    /feed                                  200+ 401  200   200   401     401     401    401
     public  GET    /feed/{collection}                     200+ 401  200   404   401     401     401    401
+    public  GET    /feed/{collection}/digests             200+ 401  200   404   401     401     401    401
+    public  GET    /feed/{collection}/objects             200+ 401  200   404   401     401     401    401
     public  POST   /hints                                 201+ 401  201   404   401     401     401    401
     public  GET    /hints                                 200+ 401  200   200   401     401     401    401
     public  DELETE /hints/{id}                            204  401  404   404   401     401     401    401
@@ -33,6 +35,8 @@ const TABLE: &str = "
     private GET    /admin/tenants                         401  401  401   401   401     401     401    200+
     private GET    /admin/tenants/{tenant}/feed           401  401  401   401   401     401     401    200+
     private GET    /admin/tenants/{tenant}/feed/{collection} 401 401 401  401   401     401     401    200+
+    private GET    /admin/tenants/{tenant}/feed/{collection}/digests 401 401 401 401 401 401    401    200+
+    private GET    /admin/tenants/{tenant}/feed/{collection}/objects 401 401 401 401 401 401    401    200+
     private POST   /admin/tenants/{tenant}/keys           401  401  401   401   401     401     401    201
     private GET    /admin/tenants/{tenant}/keys           401  401  401   401   401     401     401    200
     private DELETE /admin/tenants/{tenant}/keys/{id}      401  401  401   401   401     401     401    204
@@ -73,7 +77,7 @@ fn path_for(acme: &Acme, pattern: &str, hint: &Value) -> String {
         Some("keys") => acme.key_with(json!({})).0,
         _ => hint["id"].as_str().unwrap().into(),
     };
-    path.replace("{name}", "users").replace("{id}", &id)
+    path.replace("{name}", "users").replace("{id}", &id).replace("/objects", "/objects?id=0")
 }
 
 #[test]
@@ -112,8 +116,9 @@ fn every_route_answers_every_credential_as_the_table_says() {
             let request =
                 if path.ends_with("/hints") { request.json(&endpoint(own_path)) } else { request };
             let reply = request.reply();
-            let shows =
-                reply.text().contains("acme") || reply.text().contains(checksum.as_str().unwrap());
+            // The quote and the slash tell the tenant from the examples in the OpenAPI document.
+            let marks = ["acme\"", "/acme", checksum.as_str().unwrap()];
+            let shows = marks.iter().any(|mark| reply.text().contains(mark));
             let found = format!("{}{}", reply.status, if shows { "+" } else { "" });
             assert_eq!(found, *cell, "{method} {path} with {token}: {}", reply.text());
             acme.admin(

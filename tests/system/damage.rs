@@ -77,7 +77,7 @@ fn a_feed_that_lost_a_record_is_withheld_and_its_neighbours_are_served() {
         .unwrap();
     let line: Value = serde_json::from_str(victim.value.as_ref().unwrap()).unwrap();
     assert_eq!(line["object"]["id"], 1);
-    let tombstone = RawRecord { value: None, ..victim };
+    let tombstone = RawRecord { value: None, headers: Vec::new(), ..victim };
     kafka.produce("feed.users", &tombstone);
     let mut round = 0;
     wait_until("the cleaner", || {
@@ -108,7 +108,12 @@ fn a_feed_that_lost_a_record_is_withheld_and_its_neighbours_are_served() {
 fn another_programs_records_block_nothing() {
     let kafka = Kafka::shared();
     let acme = Acme::on(kafka.node("ingest,gateway"));
-    let junk = |partition| RawRecord { partition, key: "junk".into(), value: Some("{".into()) };
+    let junk = |partition| RawRecord {
+        partition,
+        key: "junk".into(),
+        value: Some("{".into()),
+        ..RawRecord::default()
+    };
     for topic in ["inbox", "feed.users", "positions", "receipts", "rejects", "control"] {
         (0..kafka.partitions(topic)).for_each(|partition| kafka.produce(topic, &junk(partition)));
     }

@@ -12,11 +12,15 @@ use crate::{Settings, access::Access, metrics::METRICS};
 /// Pages in memory, for one tenant and for all. Past either, pages get short until some are sent.
 const TENANT_PAGE_BYTES: usize = 128 * MIB;
 const PAGE_BYTES: usize = 512 * MIB;
+/// Scans for `digests` and `objects` under way. One can keep a core busy for a second.
+const TENANT_SCANS: usize = 2;
+const SCAN_WAIT: Duration = Duration::from_secs(5);
 
 pub struct Quotas {
     requests: Option<(NonZeroU32, Arc<DefaultKeyedRateLimiter<Tenant>>)>,
     streams: Option<(NonZeroU32, Arc<Allowance>)>,
     pub page_bytes: Arc<Allowance>,
+    scans: Arc<Allowance>,
 }
 
 impl Quotas {
@@ -28,7 +32,8 @@ impl Quotas {
         });
         let streams = NonZeroU32::new(settings.streams)
             .map(|limit| (limit, Allowance::new(limit.get() as usize, usize::MAX)));
-        Self { requests, streams, page_bytes: Allowance::new(TENANT_PAGE_BYTES, PAGE_BYTES) }
+        let page_bytes = Allowance::new(TENANT_PAGE_BYTES, PAGE_BYTES);
+        Self { requests, streams, page_bytes, scans: Allowance::new(TENANT_SCANS, usize::MAX) }
     }
 
     pub fn count_request(&self, tenant: &Tenant) -> Result<(), Problem> {
@@ -39,6 +44,12 @@ impl Quotas {
                 "you are over your quota of {limit} requests a second; a stream needs only one"
             ))
         })
+    }
+
+    /// Waits for a turn, for some seconds.
+    pub async fn begin_scan(&self, tenant: &Tenant) -> Result<Portion, Problem> {
+        let turn = tokio::time::timeout(SCAN_WAIT, self.scans.wait_for(tenant, 1)).await;
+        turn.map_err(|_| Code::RateLimited.because("you have too many comparisons under way"))
     }
 
     /// Keep the portion for as long as the stream or the long poll is open.

@@ -47,6 +47,7 @@ impl Dialler {
         let http = Client::builder()
             // A proxy or a redirect would lead past the guard.
             .no_proxy()
+            .no_zstd()
             .redirect(redirect::Policy::none())
             .dns_resolver(guard.clone())
             .timeout(TIMEOUT)

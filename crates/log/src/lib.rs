@@ -115,6 +115,16 @@ pub trait Log: Send + Sync {
     fn share_lanes(&self, crew: Crew, background: &Background) -> Result<Share>;
 }
 
+/// A log that is only read, by a program that makes no topics. Every call may block.
+pub trait Archive {
+    fn lanes(&self) -> Lane;
+
+    /// Open transactions included.
+    fn end(&self, partition: &Partition) -> Result<Offset>;
+
+    fn reader(&self) -> Result<Box<dyn Reader>>;
+}
+
 /// Reads committed records. Every call may block.
 pub trait Reader: Send {
     /// Starts on a partition, or moves within it. Offset 0 stands for its first record.

@@ -1,8 +1,9 @@
 //! The checksum that proves a copy right.
 
-use std::fmt;
+use std::{fmt, num::ParseIntError, str::FromStr};
 
 use borsh::{BorshDeserialize, BorshSerialize};
+use serde::{Deserialize, Deserializer};
 use sha2::{Digest as _, Sha256};
 
 use crate::json;
@@ -28,6 +29,37 @@ impl Digest {
         let id = json::quote(id);
         Self::of(&[b"[", id.as_bytes(), b",", object.canonical().as_bytes(), b"]"])
     }
+
+    /// The same for an object's JSON text.
+    pub fn of_text(id: &str, object: &str) -> Result<Self, json::Error> {
+        json::Value::parse(object).map(|object| Self::of_object(id, &object))
+    }
+
+    /// Orders ids for the `digests` route.
+    pub fn of_id(id: &str) -> Self {
+        Self::of(&[id.as_bytes()])
+    }
+
+    /// All digests whose hex digits start with `prefix`, which must be at most 32 of them.
+    pub fn starting_with(prefix: &str) -> Option<std::ops::RangeInclusive<u128>> {
+        let end = |filled: String| filled.parse().ok().map(|Self(end)| end);
+        let is_hex = prefix.len() <= 32 && prefix.bytes().all(|byte| byte.is_ascii_hexdigit());
+        Some(end(format!("{prefix:0<32}"))?..=end(format!("{prefix:f<32}"))?).filter(|_| is_hex)
+    }
+}
+
+impl FromStr for Digest {
+    type Err = ParseIntError;
+
+    fn from_str(hex: &str) -> Result<Self, ParseIntError> {
+        u128::from_str_radix(hex, 16).map(Self)
+    }
+}
+
+impl<'de> Deserialize<'de> for Digest {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        <String as Deserialize>::deserialize(from)?.parse().map_err(serde::de::Error::custom)
+    }
 }
 
 impl fmt::Display for Digest {
@@ -37,7 +69,9 @@ impl fmt::Display for Digest {
 }
 
 /// The count and checksum of a feed's live objects.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+#[derive(
+    Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize, BorshSerialize, BorshDeserialize,
+)]
 pub struct Tally {
     pub count: u64,
     pub checksum: Digest,
@@ -54,5 +88,11 @@ impl Tally {
             self.count = self.count.wrapping_add(1);
             self.checksum.0 = self.checksum.0.wrapping_add(new.0);
         }
+    }
+}
+
+impl fmt::Display for Tally {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} objects with checksum {}", self.count, self.checksum)
     }
 }

@@ -27,6 +27,10 @@ pub const ADMIN_BODY_BYTES: usize = 64 * KIB;
 /// Every transaction of a lane names all of its collections.
 pub const COLLECTIONS: usize = 1_000;
 
+/// With more under a prefix, `digests` gives sums for longer prefixes.
+pub const LISTED_DIGESTS: usize = 256;
+pub const LOOKED_UP_IDS: usize = 100;
+
 pub const HINT_ENDPOINTS: usize = 20;
 pub const HINT_URL_BYTES: usize = 2 * KIB;
 

@@ -82,3 +82,10 @@ impl Framing {
         });
     }
 }
+
+/// The `object_id` of a line that [`render`] made. It does not read the rest.
+pub fn object_id(rendered: &[u8]) -> Option<String> {
+    const MEMBER: &[u8] = br#""object_id":"#;
+    let value = &rendered[memchr::memmem::find(rendered, MEMBER)? + MEMBER.len()..];
+    serde_json::Deserializer::from_slice(value).into_iter().next()?.ok()
+}

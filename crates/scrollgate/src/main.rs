@@ -1,9 +1,12 @@
 //! The `scrollgate` command.
 
+mod audit;
 mod config;
 mod demo;
+mod output;
 mod provider;
 mod serve;
+mod tenant;
 
 use std::{
     io::{self, IsTerminal},
@@ -31,14 +34,29 @@ enum Command {
     Key(provider::KeyCommand),
     /// Send a file of changes, of any size
     Push(provider::Push),
+    /// Compare a feed with an export from your own database
+    Reconcile(provider::Reconcile),
+    /// Recompute every feed's checkpoint from the objects in the log
+    Audit(audit::Audit),
+    /// Print a feed's stream, reconnecting as needed
+    Tail(tenant::Tail),
+    /// Keep a verified copy of a feed in SQLite or PostgreSQL
+    Mirror(tenant::Mirror),
+    /// Name the rows in which a mirror's table differs from its feed
+    Verify(tenant::Verify),
 }
 
 fn main() -> ExitCode {
-    match run(Command::parse()) {
+    let command = Command::parse();
+    let is_check = matches!(
+        command,
+        Command::Reconcile(_) | Command::Audit(_) | Command::Mirror(_) | Command::Verify(_)
+    );
+    match run(command) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("scrollgate: {error:#}");
-            ExitCode::FAILURE
+            output::exit_code(&error, is_check)
         }
     }
 }
@@ -61,6 +79,11 @@ fn run(command: Command) -> Result<()> {
             Command::Collection(command) => command.run().await,
             Command::Key(command) => command.run().await,
             Command::Push(push) => push.run().await,
+            Command::Reconcile(reconcile) => reconcile.run().await,
+            Command::Audit(audit) => audit.run().await,
+            Command::Tail(tail) => tail.run().await,
+            Command::Mirror(mirror) => mirror.run().await,
+            Command::Verify(verify) => verify.run().await,
         }
     });
     // A call to Kafka, or a read of standard input, may never return.

@@ -71,7 +71,7 @@ impl Store {
         fs::create_dir_all(directory)?;
         let mut options = EnvOpenOptions::new().read_txn_without_tls();
         options.max_dbs(Table::COUNT.into()).max_readers(MAX_SNAPSHOTS).map_size(HEADROOM);
-        // SAFETY: the data directory's lock keeps other processes away from the file, and the
+        // SAFETY: only LMDB writes the file, under its own locks, and the
         // marker discards what `NO_SYNC` may have left torn.
         let env = unsafe { options.flags(flags | EnvFlags::NO_READ_AHEAD).open(directory)? };
         let tables = env.create_databases_and_commit(env.write_txn()?, |opener, txn| {

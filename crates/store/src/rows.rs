@@ -42,8 +42,12 @@ impl<'a> Rows<'a> {
         Self { txn, tables }
     }
 
+    pub fn get(self, table: Table, key: &[u8]) -> Result<Option<&'a [u8]>> {
+        Ok(self.tables[table.0].get(self.txn, key)?)
+    }
+
     pub fn load<T: BorshDeserialize>(self, table: Table, key: &[u8]) -> Result<Option<T>> {
-        self.tables[table.0].get(self.txn, key)?.map(decode).transpose()
+        self.get(table, key)?.map(decode).transpose()
     }
 
     /// The rows from `first` on, in order, for as long as their keys start with `prefix`.

@@ -5,11 +5,13 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use parking_lot::Mutex;
 use scrollgate_protocol::Tenant;
+use tokio::sync::Notify;
 
 pub struct Allowance {
     for_each: usize,
     for_all: usize,
     used: Mutex<Used>,
+    freed: Notify,
 }
 
 #[derive(Default)]
@@ -27,7 +29,7 @@ pub struct Portion {
 
 impl Allowance {
     pub fn new(for_each: usize, for_all: usize) -> Arc<Self> {
-        Arc::new(Self { for_each, for_all, used: Mutex::default() })
+        Arc::new(Self { for_each, for_all, used: Mutex::default(), freed: Notify::new() })
     }
 
     pub fn take(self: &Arc<Self>, tenant: &Tenant, amount: usize) -> Option<Portion> {
@@ -39,6 +41,16 @@ impl Allowance {
         used.by_each.insert(tenant.clone(), by_tenant);
         used.by_all += amount;
         Some(Portion { allowance: Arc::clone(self), tenant: tenant.clone(), amount })
+    }
+
+    pub async fn wait_for(self: &Arc<Self>, tenant: &Tenant, amount: usize) -> Portion {
+        loop {
+            let freed = self.freed.notified();
+            match self.take(tenant, amount) {
+                Some(portion) => return portion,
+                None => freed.await,
+            }
+        }
     }
 }
 
@@ -58,6 +70,7 @@ impl Portion {
 impl Drop for Portion {
     fn drop(&mut self) {
         self.resize(0);
+        self.allowance.freed.notify_waiters();
     }
 }
 

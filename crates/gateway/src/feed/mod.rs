@@ -1,5 +1,6 @@
 //! The feed routes, for tenants and for the provider on their behalf.
 
+mod compare;
 mod list;
 mod reader;
 mod request;
@@ -31,12 +32,18 @@ use request::{Mode, Parameters, Request};
 use stream::Stream;
 
 pub fn routes() -> OpenApiRouter<Arc<Gateway>> {
-    finish(OpenApiRouter::new().routes(routes!(list::list_feeds)).routes(routes!(read_feed)))
+    let routes = OpenApiRouter::new().routes(routes!(list::list_feeds)).routes(routes!(read_feed));
+    finish(routes.routes(routes!(compare::read_digests)).routes(routes!(compare::read_objects)))
 }
 
 pub fn routes_on_behalf() -> OpenApiRouter<Arc<Gateway>> {
-    let routes = OpenApiRouter::new().routes(routes!(list::list_feeds_on_behalf));
-    finish(routes.routes(routes!(read_feed_on_behalf)))
+    finish(
+        OpenApiRouter::new()
+            .routes(routes!(list::list_feeds_on_behalf))
+            .routes(routes!(read_feed_on_behalf))
+            .routes(routes!(compare::read_digests_on_behalf))
+            .routes(routes!(compare::read_objects_on_behalf)),
+    )
 }
 
 fn finish(routes: OpenApiRouter<Arc<Gateway>>) -> OpenApiRouter<Arc<Gateway>> {

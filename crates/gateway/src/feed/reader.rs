@@ -38,6 +38,11 @@ impl AsRef<[u8]> for Page {
 }
 
 impl Page {
+    /// Lines that end with a checkpoint, and are already paid for.
+    pub fn closed(bytes: Vec<u8>, memory: Portion) -> Self {
+        Self { bytes, memory: Some(memory), changes: 0, closed: true }
+    }
+
     /// They count against their tenant until the connection has taken them.
     pub fn into_bytes(mut self) -> Bytes {
         let Some(memory) = &mut self.memory else { return self.bytes.into() };

@@ -29,6 +29,12 @@ impl<'a> Writer<'a> {
             transactor.expect_from(Topic::Feed(collection.clone()), tip.next_offset);
         }
 
+        let partition = [Topic::Inbox.partition(lane)];
+        let end = wait(background, async { Ok(services.log.ends(&partition).await?.remove(0)?) })?;
+        // A reader would just wait at the end of an inbox that is new and still short.
+        if position.inbox.is_some_and(|last| last.offset >= end) {
+            return Err(Halt::InboxRecreated);
+        }
         let inbox = Inbox::resume(reader, lane, position.inbox)?;
         let offset = transactor.commit(vec![(Topic::Positions, position.to_record())])?;
         if transactor.is_spent() {

@@ -1,5 +1,6 @@
 //! The log of a single process, kept in its data directory.
 
+mod archive;
 mod committer;
 mod reader;
 mod tables;
@@ -24,6 +25,7 @@ use crate::{
     Background, Crew, Error, Lane, Log, Offset, Partition, Reader, Record, Result, Share, Topic,
     Transactor,
 };
+pub use archive::EmbeddedArchive;
 use committer::{Job, Work};
 use tables::Extent;
 
@@ -47,6 +49,15 @@ struct Shared {
 }
 
 impl Shared {
+    fn new(store: Store, lanes: Lane) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self {
+            extents: Mutex::new(store.read(tables::extents)?),
+            store,
+            grown: Condvar::new(),
+            writers: (0..lanes).map(|_| AtomicU64::new(0)).collect(),
+        }))
+    }
+
     fn end(&self, partition: &Partition) -> Offset {
         self.extents.lock().get(&tables::partition_key(partition)).map_or(0, |extent| extent.end)
     }
@@ -56,12 +67,7 @@ impl EmbeddedLog {
     pub fn open(directory: &Path, lanes: Lane, background: &Background) -> Result<Self> {
         let store = Store::durable(directory)?;
         let id = store.write(|txn| tables::identify(txn, lanes))?;
-        let shared = Arc::new(Shared {
-            extents: Mutex::new(store.read(tables::extents)?),
-            store,
-            grown: Condvar::new(),
-            writers: (0..lanes).map(|_| AtomicU64::new(0)).collect(),
-        });
+        let shared = Shared::new(store, lanes)?;
         let (jobs, waiting) = mpsc::channel(WAITING_JOBS);
         let for_committer = Arc::clone(&shared);
         background.thread("embedded log", move |background| {

@@ -44,14 +44,19 @@ fn record_key(partition: &[u8], offset: Offset) -> Vec<u8> {
     [partition, &offset.to_be_bytes()].concat()
 }
 
+/// The log's id and its number of lanes, unless it is new.
+pub fn identity(rows: Rows) -> Result<Option<(String, Lane)>> {
+    match rows.load(ABOUT, b"version")? {
+        Some(version) if version > VERSION => Err(NewerFormat(version).into()),
+        _ => Ok(rows.load(ABOUT, b"identity")?),
+    }
+}
+
 /// Gives the log's id, and makes one for a new log.
 pub fn identify(txn: &mut Transaction, lanes: Lane) -> Result<String> {
-    match txn.rows().load(ABOUT, b"version")? {
-        Some(version) if version > VERSION => return Err(NewerFormat(version).into()),
-        _ => txn.save(ABOUT, b"version", &VERSION)?,
-    }
-    let new = || (Digest(rand::random()).to_string(), lanes);
-    let identity: (String, Lane) = txn.rows().load(ABOUT, b"identity")?.unwrap_or_else(new);
+    let identity = identity(txn.rows())?;
+    let identity = identity.unwrap_or_else(|| (Digest(rand::random()).to_string(), lanes));
+    txn.save(ABOUT, b"version", &VERSION)?;
     if identity.1 != lanes {
         return Err(Error::Misconfigured(format!(
             "this data directory has {0} lanes, not {lanes}; start with --lanes {0}",

@@ -1,5 +1,6 @@
 //! The log on Kafka. Every call to librdkafka may block, so none is made on tokio's workers.
 
+mod archive;
 mod client;
 mod group;
 mod reader;
@@ -19,6 +20,7 @@ use crate::{
     Background, Crew, Error, Lane, Log, Offset, Partition, Reader, Record, Result, Share, Topic,
     Transactor, format,
 };
+pub use archive::KafkaArchive;
 pub use client::Settings;
 use client::{Context, Detached, REQUEST_TIMEOUT, Watermarks, failed_to};
 use topics::{History, Topics};

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
 use scrollgate_control::Settings;
 use scrollgate_gateway::AuthSettings;
-use scrollgate_log::Lane;
+use scrollgate_log::{Lane, kafka};
 use scrollgate_protocol::CollectionName;
 use secrecy::SecretString;
 use serde::Deserialize;
@@ -129,6 +129,13 @@ impl Default for Config {
 impl Config {
     pub fn has(&self, role: Role) -> bool {
         self.roles.contains(&role)
+    }
+
+    /// `None` for the embedded log.
+    pub fn kafka_settings(&self) -> Result<Option<kafka::Settings>> {
+        let Some(brokers) = &self.kafka else { return Ok(None) };
+        let (prefix, lanes) = (self.topic_prefix.clone(), self.lanes);
+        Ok(Some(kafka::Settings { brokers: brokers.join(","), prefix, lanes }))
     }
 
     fn check(&self) -> Result<()> {

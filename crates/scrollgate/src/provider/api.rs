@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use backon::{ExponentialBuilder, Retryable};
 use reqwest::{Client, Method, RequestBuilder, StatusCode, Url, header::LINK, redirect};
+use scrollgate_client::Feed;
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::Value;
 
@@ -55,6 +57,17 @@ impl Api {
         })
     }
 
+    /// Another listener that takes the same token.
+    pub fn at(&self, base: Url) -> Result<Self> {
+        Self::new(base, self.token.clone())
+    }
+
+    /// A tenant's feed, on its behalf.
+    pub fn feed(&self, tenant: &str, collection: &str) -> Result<Feed> {
+        let url = self.url(&["admin", "tenants", tenant, "feed", collection]);
+        Ok(Feed::new(url.as_str(), self.token.expose_secret())?)
+    }
+
     /// Each segment is escaped, so a tenant's name stays one segment.
     fn url(&self, path: &[&str]) -> Url {
         let mut url = self.base.clone();
@@ -83,6 +96,28 @@ impl Api {
         let answer = answer.await.map_err(|error| anyhow!("{}", error.root_cause()));
         answer
             .with_context(|| format!("no answer from {}", self.base.origin().ascii_serialization()))
+    }
+
+    /// Sends again while the server is busy or away. But one that has never answered is more likely
+    /// a wrong URL than one that is restarting.
+    pub async fn insist(
+        &self,
+        request: impl Fn() -> RequestBuilder,
+        has_answered: bool,
+        warn: impl Fn(&anyhow::Error),
+    ) -> Result<Answer> {
+        let attempt = || async {
+            match self.send(request()).await {
+                Ok(answer) if matches!(answer.status.as_u16(), 429 | 502..=504) => {
+                    Err(answer.failure())
+                }
+                Err(error) if has_answered => Err(error),
+                outcome => Ok(outcome),
+            }
+        };
+        let backoff =
+            ExponentialBuilder::new().with_max_delay(Duration::from_secs(10)).with_max_times(8);
+        attempt.retry(backoff).notify(|error, _| warn(error)).await?
     }
 
     pub async fn call(&self, request: RequestBuilder) -> Result<Value> {

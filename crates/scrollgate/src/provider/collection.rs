@@ -48,11 +48,14 @@ impl CollectionCommand {
             Action::Get { name } => api.request(Method::GET, &["admin", "collections", &name]),
             Action::List => {
                 let all = api.list(&["admin", "collections"]).await?;
-                return self.common.report(&json!({ "collections": all }), all.iter().map(line));
+                return self
+                    .common
+                    .output
+                    .report(&json!({ "collections": all }), all.iter().map(line));
             }
         };
         let collection = api.call(request).await?;
-        self.common.report(&collection, [line(&collection)])
+        self.common.output.report(&collection, [line(&collection)])
     }
 }
 

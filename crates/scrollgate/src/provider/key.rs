@@ -55,12 +55,12 @@ impl KeyCommand {
                     json!({ "label": label, "collections": collections, "expires_at": expires_at });
                 let request = api.request(Method::POST, &["admin", "tenants", &tenant, "keys"]);
                 let key = api.call(request.json(&terms)).await?;
-                common.report(&key, [describe(&key, "key", &[])])
+                common.output.report(&key, [describe(&key, "key", &[])])
             }
             Action::List { tenant } => {
                 let keys = api.list(&["admin", "tenants", &tenant, "keys"]).await?;
                 let members = ["created_at", "expires_at", "label", "collections"];
-                common.report(
+                common.output.report(
                     &json!({ "keys": keys }),
                     keys.iter().map(|key| describe(key, "id", &members)),
                 )
@@ -68,7 +68,7 @@ impl KeyCommand {
             Action::Revoke { tenant, id } => {
                 api.call(api.request(Method::DELETE, &["admin", "tenants", &tenant, "keys", &id]))
                     .await?;
-                common.report(&json!({ "revoked": id }), [format!("revoked {id}")])
+                common.output.report(&json!({ "revoked": id }), [format!("revoked {id}")])
             }
         }
     }

@@ -4,20 +4,20 @@ mod api;
 mod collection;
 mod key;
 mod push;
+mod reconcile;
 mod split;
-
-use std::io::{self, Write};
 
 use anyhow::{Context, Result};
 use clap::Args;
 use reqwest::Url;
 use serde_json::Value;
 
-use crate::config;
+use crate::{config, output::Output};
 pub use api::Api;
 pub use collection::CollectionCommand;
 pub use key::KeyCommand;
 pub use push::Push;
+pub use reconcile::Reconcile;
 
 #[derive(Args)]
 struct Common {
@@ -25,9 +25,8 @@ struct Common {
     #[arg(long, global = true, env = "SCROLLGATE_URL", default_value = "http://127.0.0.1:8081")]
     url: Url,
 
-    /// Report as JSON
-    #[arg(long, global = true)]
-    json: bool,
+    #[command(flatten)]
+    output: Output,
 }
 
 impl Common {
@@ -42,14 +41,6 @@ impl Common {
             )
         })?;
         Api::new(self.url.clone(), token)
-    }
-
-    fn report(&self, json: &Value, lines: impl IntoIterator<Item = String>) -> Result<()> {
-        let mut out = io::stdout().lock();
-        if self.json {
-            return Ok(writeln!(out, "{json}")?);
-        }
-        Ok(lines.into_iter().try_for_each(|line| writeln!(out, "{line}"))?)
     }
 }
 

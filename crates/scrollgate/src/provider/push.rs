@@ -1,35 +1,21 @@
 //! `scrollgate push`: a file of any size, as one request after another.
 
-use std::{
-    fs::File,
-    io::{self, BufReader, Read},
-    path::PathBuf,
-    thread,
-    time::Duration,
-};
+use std::{io::BufReader, path::PathBuf, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use backon::{ExponentialBuilder, Retryable};
 use clap::Args;
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::ProgressBar;
 use reqwest::Method;
-use scrollgate_protocol::{
-    CollectionName, Tenant,
-    limits::{MIB, REPORTED_ERRORS},
-};
+use scrollgate_protocol::{CollectionName, Tenant, limits::REPORTED_ERRORS};
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 
 use super::{
     Api, Common,
     api::Answer,
-    split::{Part, Splitter},
+    split::{PART_BYTES, Part, Splitter, open},
 };
 use crate::config::{ADMIN_TOKEN, INGEST_TOKEN};
-
-const PART_BYTES: usize = 2 * MIB;
-const PROGRESS: &str = "{wide_bar} {bytes}/{total_bytes}  {bytes_per_sec}  {eta} left";
-const PROGRESS_WITHOUT_END: &str = "{spinner} {bytes}  {bytes_per_sec}";
 
 #[derive(Args)]
 pub struct Push {
@@ -84,7 +70,8 @@ struct Malformed {
 impl Push {
     pub async fn run(self) -> Result<()> {
         let api = self.common.api(&[INGEST_TOKEN, ADMIN_TOKEN])?;
-        let (input, progress) = self.open().with_context(|| self.file.display().to_string())?;
+        let (input, progress) =
+            open(&self.file).with_context(|| self.file.display().to_string())?;
         let (sender, mut parts) = mpsc::channel(1);
         thread::spawn(move || {
             Splitter::new(BufReader::new(input), PART_BYTES)
@@ -109,7 +96,7 @@ impl Push {
                 anyhow!("{error:#}\nThe file's first {changes} changes were written before this.")
             }
         })?;
-        self.common.report(&serde_json::to_value(&report)?, report.lines())?;
+        self.common.output.report(&report, report.lines())?;
         ensure!(
             report.rejected_count == 0,
             "some changes were rejected; /admin/rejects lists them all"
@@ -117,17 +104,6 @@ impl Push {
         Ok(())
     }
 
-    fn open(&self) -> Result<(Box<dyn Read + Send>, ProgressBar)> {
-        if self.file.as_os_str() == "-" {
-            let style = ProgressStyle::with_template(PROGRESS_WITHOUT_END)?;
-            return Ok((Box::new(io::stdin()), ProgressBar::no_length().with_style(style)));
-        }
-        let file = File::open(&self.file)?;
-        let progress = ProgressBar::new(file.metadata()?.len());
-        Ok((Box::new(file), progress.with_style(ProgressStyle::with_template(PROGRESS)?)))
-    }
-
-    /// A server that has never answered is more likely a wrong URL than one that is restarting.
     async fn send(
         &self,
         api: &Api,
@@ -135,9 +111,8 @@ impl Push {
         has_answered: bool,
         progress: &ProgressBar,
     ) -> Result<Answer> {
-        let attempt = || async {
-            let request = api
-                .request(Method::POST, &["ingest"])
+        let request = || {
+            api.request(Method::POST, &["ingest"])
                 .query(&[
                     ("tenant", self.tenant.as_deref()),
                     ("collection", self.collection.as_deref()),
@@ -146,21 +121,13 @@ impl Push {
                     ("format", self.objects.then_some("objects")),
                     ("mode", self.backfill.then_some("backfill")),
                 ])
-                .query(&[("revision", self.revision)]);
-            match api.send(request.body(part.body.clone())).await {
-                Ok(answer) if matches!(answer.status.as_u16(), 429 | 502..=504) => {
-                    Err(answer.failure())
-                }
-                Err(error) if has_answered => Err(error),
-                outcome => Ok(outcome),
-            }
+                .query(&[("revision", self.revision)])
+                .body(part.body.clone())
         };
-        let backoff =
-            ExponentialBuilder::new().with_max_delay(Duration::from_secs(10)).with_max_times(8);
-        let warn = |error: &anyhow::Error, _| {
+        let warn = |error: &anyhow::Error| {
             progress.suspend(|| eprintln!("sending a part again: {error:#}"))
         };
-        attempt.retry(backoff).notify(warn).await?
+        api.insist(request, has_answered, warn).await
     }
 
     fn outcome(&self, answer: Answer, part: &Part) -> Result<Report> {

@@ -3,9 +3,32 @@
 //! It only follows strings and brackets. The server is the one judge of what is valid, so a file
 //! gives the same result here as when it is posted whole.
 
-use std::io::{self, BufRead};
+use std::{
+    fs::File,
+    io::{self, BufRead, Read},
+    path::Path,
+};
 
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use scrollgate_protocol::limits;
+
+pub const PART_BYTES: usize = 2 * limits::MIB;
+const PROGRESS: &str = "{wide_bar} {bytes}/{total_bytes}  {bytes_per_sec}  {eta} left";
+const PROGRESS_WITHOUT_END: &str = "{spinner} {bytes}  {bytes_per_sec}";
+
+/// A file, or with `-` standard input, and a bar for its bytes.
+pub fn open(path: &Path) -> anyhow::Result<(Box<dyn Read + Send>, ProgressBar)> {
+    let (input, bar, template): (Box<dyn Read + Send>, _, _) = if path.as_os_str() == "-" {
+        (Box::new(io::stdin()), ProgressBar::no_length(), PROGRESS_WITHOUT_END)
+    } else {
+        (Box::new(File::open(path)?), ProgressBar::new(path.metadata()?.len()), PROGRESS)
+    };
+    Ok((
+        input,
+        bar.with_style(ProgressStyle::with_template(template)?)
+            .with_finish(ProgressFinish::AndClear),
+    ))
+}
 
 pub struct Part {
     pub body: Vec<u8>,

@@ -19,6 +19,10 @@ pub struct DataDir {
     _lock: File,
 }
 
+pub fn embedded_log_in(data_dir: &Path) -> PathBuf {
+    data_dir.join("log")
+}
+
 pub fn new_token() -> String {
     Alphanumeric.sample_string(&mut rand::rng(), 40)
 }
@@ -39,7 +43,7 @@ impl DataDir {
     }
 
     pub fn embedded_log(&self) -> PathBuf {
-        self.path.join("log")
+        embedded_log_in(&self.path)
     }
 
     pub fn cache(&self, name: &str) -> PathBuf {

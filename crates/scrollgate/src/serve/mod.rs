@@ -22,7 +22,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::config::Config;
 use data_dir::DataDir;
-pub use data_dir::new_token;
+pub use data_dir::{embedded_log_in, new_token};
 use listener::{Listener, Terms};
 use node::Node;
 use routes::Routes;

@@ -6,11 +6,7 @@ use anyhow::Result;
 use scrollgate_control::{Control, Error, Shortening};
 use scrollgate_gateway::Gateway;
 use scrollgate_ingest::Ingest;
-use scrollgate_log::{
-    Background, Log,
-    embedded::EmbeddedLog,
-    kafka::{self, KafkaLog},
-};
+use scrollgate_log::{Background, Log, embedded::EmbeddedLog, kafka::KafkaLog};
 use scrollgate_view::{Keep, Services, View};
 use scrollgate_web::Tokens;
 use tokio::time::{Instant, sleep};
@@ -78,14 +74,12 @@ async fn open_log(
     data_dir: &DataDir,
     background: &Background,
 ) -> Result<Arc<dyn Log>> {
-    let Some(brokers) = config.kafka.as_ref().map(|brokers| brokers.join(",")) else {
+    let Some(settings) = config.kafka_settings()? else {
         let directory = data_dir.embedded_log();
         tracing::info!("no Kafka is set, so the log is kept in {}", directory.display());
         return Ok(Arc::new(EmbeddedLog::open(&directory, config.lanes, background)?));
     };
-    tracing::info!(brokers, "connecting to Kafka");
-    let settings =
-        kafka::Settings { brokers, prefix: config.topic_prefix.clone(), lanes: config.lanes };
+    tracing::info!(brokers = settings.brokers, "connecting to Kafka");
     Ok(Arc::new(patiently(|| async { Ok(KafkaLog::connect(settings.clone()).await?) }).await?))
 }
 

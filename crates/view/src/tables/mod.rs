@@ -2,7 +2,10 @@
 
 mod scribe;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::RangeInclusive,
+};
 
 use borsh::{BorshDeserialize, BorshSerialize};
 use scrollgate_log::{
@@ -101,7 +104,11 @@ fn feed_key(feed: &Feed) -> Vec<u8> {
 }
 
 fn object_key(feed: &FeedState, id: &str) -> Vec<u8> {
-    [&feed.number.to_be_bytes()[..], &Digest::of(&[id.as_bytes()]).0.to_be_bytes()].concat()
+    hash_key(feed, Digest::of_id(id).0)
+}
+
+fn hash_key(feed: &FeedState, hash: u128) -> Vec<u8> {
+    [&feed.number.to_be_bytes()[..], &hash.to_be_bytes()].concat()
 }
 
 fn line_key(feed: &FeedState, lane_sequence: u64) -> [u8; 16] {
@@ -148,6 +155,25 @@ impl<'a> Snapshot<'a> {
 
     pub fn latest(self, feed: &FeedState, id: &str) -> store::Result<Option<Latest>> {
         self.rows.load(OBJECTS, &object_key(feed, id))
+    }
+
+    /// The latest change of each id whose hash is in a range, with that hash, in its order.
+    pub fn objects(
+        self,
+        feed: &FeedState,
+        hashes: RangeInclusive<u128>,
+    ) -> store::Result<impl Iterator<Item = store::Result<(u128, Latest)>> + use<'a>> {
+        let rows = self.rows.ascending(OBJECTS, b"", &hash_key(feed, *hashes.start()))?;
+        let last = hash_key(feed, *hashes.end());
+        Ok(rows.take_while(move |row| !matches!(row, Ok((key, _)) if **key > *last)).map(|row| {
+            let (key, latest) = row?;
+            Ok((u128::from_be_bytes(store::decode(&key[8..])?), store::decode(latest)?))
+        }))
+    }
+
+    /// The line of an id's latest change, which is always kept.
+    pub fn line_of(self, feed: &FeedState, latest: &Latest) -> Result<&'a [u8], Error> {
+        self.rows.get(LINES, &line_key(feed, latest.lane_sequence))?.ok_or(Error::Damaged)
     }
 
     /// The feed's lines after a lane sequence, each with its own.

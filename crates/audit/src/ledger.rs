@@ -1,0 +1,142 @@
+//! One partition's records, checked one by one and added up.
+
+use std::collections::{BTreeMap, HashMap};
+
+use scrollgate_log::{
+    Entry, Lane, Offset,
+    format::{FeedRecord, Mark, Stamp},
+    lane_of,
+};
+use serde::{Deserialize, de::IgnoredAny};
+use serde_json::value::RawValue;
+
+use crate::{Finding, LISTED_FINDINGS, Report, digest};
+
+#[derive(Deserialize)]
+struct Line<'a> {
+    operation: &'a str,
+    object_id: String,
+    sequence: u64,
+    #[serde(borrow)]
+    object: Option<&'a RawValue>,
+}
+
+#[derive(Default)]
+struct Feed {
+    digests: HashMap<String, u128>,
+    /// The count and checksum in its last record.
+    recorded: (u64, u128),
+}
+
+/// A record's place, and whose it says it is.
+#[derive(Clone, Default)]
+struct Origin {
+    tenant: Option<String>,
+    id: Option<String>,
+    offset: Option<Offset>,
+}
+
+pub struct Ledger {
+    collection: String,
+    lane: Lane,
+    lanes: Lane,
+    feeds: BTreeMap<String, Feed>,
+    last: Option<(Stamp, Origin)>,
+    has_gap: bool,
+    findings: Vec<Finding>,
+}
+
+impl Ledger {
+    pub fn new(collection: String, lane: Lane, lanes: Lane) -> Self {
+        let (feeds, findings) = Default::default();
+        Self { collection, lane, lanes, feeds, last: None, has_gap: false, findings }
+    }
+
+    fn find(&mut self, Origin { tenant, id, offset }: Origin, detail: impl Into<String>) {
+        if self.findings.len() < LISTED_FINDINGS {
+            let (collection, lane, detail) = (self.collection.clone(), self.lane, detail.into());
+            self.findings.push(Finding { tenant, collection, object_id: id, lane, offset, detail });
+        }
+    }
+
+    pub fn enter(&mut self, Entry { offset, record, .. }: &Entry) {
+        let key = serde_json::from_slice::<(String, IgnoredAny, String)>(&record.key).ok();
+        let (tenant, id) = key.map(|(tenant, _, id)| (tenant, id)).unzip();
+        let origin = Origin { tenant, id, offset: Some(*offset) };
+        let Ok(record) = FeedRecord::from_record(record) else {
+            return self.find(origin, "the record was not written by scrollgate");
+        };
+        let stamp = record.stamp;
+        let last = self.last.as_ref().map(|(last, _)| *last);
+        if last
+            .is_some_and(|last| last.generation != stamp.generation || last.number >= stamp.number)
+        {
+            return self.find(origin, "the record is out of its writer's order");
+        } else if lane_of(&record.tenant, self.lanes) != self.lane {
+            return self.find(origin, "the record is in another lane than its tenant");
+        }
+        self.has_gap |= stamp.number != last.map_or(0, |last| last.number) + 1;
+
+        let digest = recompute(&record).unwrap_or_else(|fault| {
+            self.find(origin.clone(), fault);
+            // So that one bad record is one finding.
+            record.state.digest().map(|digest| digest.0)
+        });
+        let feed = self.feeds.entry(record.tenant.to_string()).or_default();
+        feed.recorded = (stamp.tally.count, stamp.tally.checksum.0);
+        match digest {
+            Some(digest) => feed.digests.insert(record.id.to_string(), digest),
+            None => feed.digests.remove(&*record.id),
+        };
+        self.last = Some((stamp, origin));
+    }
+
+    /// Whether records were missing among those entered since the last call.
+    pub fn take_gap(&mut self) -> bool {
+        std::mem::take(&mut self.has_gap)
+    }
+
+    /// The marks are the writer's, from before and from after the records were read.
+    pub fn close(mut self, before: Option<Mark>, after: Option<Mark>, report: &mut Report) {
+        let (last, origin) = self.last.take().unzip();
+        let number = last.map_or(0, |last| last.number);
+        let is_ours = |mark: &Mark| last.is_none_or(|last| last.generation == mark.generation);
+        if let Some(mark) = before.filter(is_ours).filter(|mark| mark.number > number) {
+            let lost = mark.number - number;
+            self.find(Origin::default(), format!("the partition lacks its last {lost} records"));
+        } else if after.filter(is_ours).map_or(0, |mark| mark.number) < number {
+            self.find(origin.unwrap_or_default(), "no transaction of the writer names the record");
+        }
+        for (tenant, Feed { digests, recorded }) in std::mem::take(&mut self.feeds) {
+            let count = digests.len() as u64;
+            let checksum = digests.into_values().fold(0, u128::wrapping_add);
+            if (count, checksum) != recorded {
+                let detail = format!(
+                    "the log holds {count} objects with checksum {checksum:032x}, \
+                     but the checkpoint has {} with {:032x}",
+                    recorded.0, recorded.1
+                );
+                self.find(Origin { tenant: Some(tenant), ..Origin::default() }, detail);
+            }
+            (report.feeds, report.objects) = (report.feeds + 1, report.objects + count);
+        }
+        report.findings.append(&mut self.findings);
+    }
+}
+
+/// The digest of the line's object, if the line agrees with the rest of its record.
+fn recompute(record: &FeedRecord) -> Result<Option<u128>, &'static str> {
+    let line: Line = serde_json::from_slice(&record.line).or(Err("the value is not a change"))?;
+    if line.object_id != *record.id || line.sequence != record.stamp.sequence {
+        return Err("the value is another change than its key and header say");
+    }
+    let digest = match (line.operation, line.object) {
+        ("upsert", Some(object)) => digest::of(&line.object_id, object.get()).map(Some).ok(),
+        ("delete", None) => Some(None),
+        _ => None,
+    };
+    let recorded = record.state.digest().map(|digest| digest.0);
+    digest
+        .filter(|digest| *digest == recorded)
+        .ok_or("the object does not have its recorded digest")
+}

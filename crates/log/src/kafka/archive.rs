@@ -1,0 +1,38 @@
+use std::sync::Arc;
+
+use rdkafka::Offset as KafkaOffset;
+
+use super::{Settings, client::Watermarks, reader::KafkaReader};
+use crate::{Archive, Error, Lane, Offset, Partition, Reader, Result, Topic};
+
+pub struct KafkaArchive {
+    settings: Arc<Settings>,
+    watermarks: Arc<Watermarks>,
+    lanes: Lane,
+}
+
+impl KafkaArchive {
+    /// The number of lanes is taken from the topics, whatever `settings` says.
+    pub fn open(settings: Settings) -> Result<Self> {
+        let settings = Arc::new(settings);
+        let watermarks = Arc::new(Watermarks::new(&settings)?);
+        let positions = settings.name(&Topic::Positions);
+        let lanes =
+            watermarks.partition_count(&positions)?.ok_or(Error::MissingTopic(positions))?;
+        Ok(Self { settings, watermarks, lanes: lanes as Lane })
+    }
+}
+
+impl Archive for KafkaArchive {
+    fn lanes(&self) -> Lane {
+        self.lanes
+    }
+
+    fn end(&self, partition: &Partition) -> Result<Offset> {
+        self.watermarks.of(std::slice::from_ref(partition), KafkaOffset::End)?.remove(0)
+    }
+
+    fn reader(&self) -> Result<Box<dyn Reader>> {
+        Ok(Box::new(KafkaReader::new(&self.settings, &self.watermarks)?))
+    }
+}

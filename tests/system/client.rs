@@ -1,0 +1,78 @@
+//! The `client` crate and `tail`, against a gateway that misbehaves as scripted.
+
+use std::{
+    io::{BufRead, BufReader, Write},
+    net::TcpListener,
+    thread,
+    time::{Duration, Instant},
+};
+
+use scrollgate_client::{Error, Feed};
+use scrollgate_harness::{Call, Process, scrollgate};
+
+use crate::acme::{Acme, upserts};
+
+const LINES: &str = "HTTP/1.1 200 OK\r\ncontent-type: application/x-ndjson\r\n\r\n";
+
+fn delete(cursor: u8) -> String {
+    format!(
+        r#"{{"cursor":"{cursor}","operation":"delete","object_id":"a","sequence":1,"time":""}}"#
+    )
+}
+
+fn problem(status: u16, header: &str, body: &str) -> String {
+    format!("HTTP/1.1 {status} X\r\nconnection: close\r\n{header}\r\n{body}")
+}
+
+#[tokio::test]
+async fn it_resumes_after_each_kind_of_failure_and_ends_with_410() {
+    // Each answer, and whether the connection then stays open in silence.
+    let script = [
+        (format!("{LINES}{}\n{}", delete(1), &delete(9)[..30]), false),
+        (problem(429, "retry-after: 1\r\n", ""), false),
+        (format!("{LINES}{}\n", delete(2)), true),
+        (problem(502, "", "<html>"), false),
+        (format!("{LINES}{{\"cursor\":\"3\",\"operation\":\"new\"}}\n"), false),
+        (problem(410, "", r#"{"code":"cursor_expired"}"#), false),
+    ];
+    let server = TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}/prefix/feed/users", server.local_addr().unwrap());
+    let requests = thread::spawn(move || {
+        script.map(|(answer, stays)| {
+            let (mut connection, _) = server.accept().unwrap();
+            let lines = BufReader::new(&connection).lines().map(Result::unwrap);
+            let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
+            let at = Instant::now();
+            connection.write_all(answer.as_bytes()).unwrap();
+            (head[0].clone(), at, stays.then_some(connection))
+        })
+    });
+
+    let feed = Feed::new(&url, "key").unwrap().reconnect_after_silence(Duration::from_secs(2));
+    let mut lines = feed.follow("0");
+    for cursor in ["1", "2", "3"] {
+        assert_eq!(lines.next().await.unwrap().unwrap().cursor, cursor);
+    }
+    assert!(matches!(lines.next().await, Some(Err(Error::Expired(_)))));
+    assert!(lines.next().await.is_none());
+
+    let requests = requests.join().unwrap();
+    let expected =
+        [0, 1, 1, 2, 2, 3].map(|n| format!("GET /prefix/feed/users?cursor={n} HTTP/1.1"));
+    assert_eq!(requests.each_ref().map(|request| request.0.clone()), expected);
+    assert!(requests[2].1 - requests[1].1 >= Duration::from_secs(1));
+}
+
+#[test]
+fn tail_prints_the_lines_as_they_are() {
+    let acme = Acme::embedded();
+    acme.write(upserts(0..2, 0));
+    let mut command = scrollgate();
+    command.args(["tail", &(acme.public_url() + "/feed/users")]).env("SCROLLGATE_KEY", &acme.key);
+    let mut tail = Process::start(&mut command);
+    let first = acme.users("").expect(200);
+    tail.until("the backlog", |tail| tail.stdout().starts_with(first.text()).then_some(()));
+    acme.write(upserts(2..3, 0));
+    tail.until("a live change", |tail| tail.stdout().find(r#""object_id":"2""#));
+    Process::run(command.env("SCROLLGATE_KEY", "sgk_wrong")).failure("401");
+}
