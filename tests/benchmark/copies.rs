@@ -61,7 +61,10 @@ pub fn measure(gateway: &Node) {
     mirror.until("the copy", |mirror| mirror.stdout().find(r#""count":1000000"#));
     let (seconds, peak) = (started.elapsed().as_secs_f64(), peak_mib(&mirror).unwrap());
     let whole = BYTES.swap(0, Relaxed) as f64;
-    println!("mirror           {seconds:>9.1} s, {:.1} MB moved, {peak} MiB of memory", whole / 1e6);
+    println!(
+        "mirror           {seconds:>9.1} s, {:.1} MB moved, {peak} MiB of memory",
+        whole / 1e6
+    );
     drop(mirror);
 
     database.query("UPDATE things SET object = '{}' WHERE id LIKE 'cus_00_12345'");

@@ -7,17 +7,24 @@ use tempfile::TempDir;
 use crate::repository;
 
 pub struct Broker {
-    directory: TempDir,
-    port: u16,
+    pub(crate) directory: TempDir,
+    pub(crate) port: u16,
+}
+
+/// The first of two. They are below the range that the system hands out, so they stay free.
+pub fn free_ports() -> u16 {
+    let is_free = |port| TcpListener::bind(("127.0.0.1", port)).is_ok();
+    let mut ports = std::iter::repeat_with(|| rand::random_range(20_000..30_000));
+    ports.find(|&port| is_free(port) && is_free(port + 1)).unwrap()
 }
 
 impl Broker {
+    pub(crate) fn prepare() -> Self {
+        Self { directory: TempDir::new().unwrap(), port: free_ports() }
+    }
+
     pub fn start() -> Self {
-        // Below the range that the system hands out, so that the ports stay free during an outage.
-        let is_free = |port| TcpListener::bind(("127.0.0.1", port)).is_ok();
-        let mut ports = std::iter::repeat_with(|| rand::random_range(20_000..30_000));
-        let port = ports.find(|&port| is_free(port) && is_free(port + 1)).unwrap();
-        let broker = Self { directory: TempDir::new().unwrap(), port };
+        let broker = Self::prepare();
         broker.resume();
         broker
     }

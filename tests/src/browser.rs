@@ -54,6 +54,33 @@ impl Browser {
         self.post("/url", json!({ "url": url }));
     }
 
+    /// Waits for an element, and gives its path.
+    #[track_caller]
+    fn find(&self, xpath: &str) -> String {
+        let query = json!({ "using": "xpath", "value": xpath });
+        let found = eventually(xpath, || self.post("/elements", query.clone()).get(0).cloned());
+        format!(
+            "/element/{}",
+            found.as_object().unwrap().values().next().unwrap().as_str().unwrap()
+        )
+    }
+
+    #[track_caller]
+    pub fn click(&self, xpath: &str) {
+        self.post(&(self.find(xpath) + "/click"), json!({}));
+    }
+
+    #[track_caller]
+    pub fn type_into(&self, xpath: &str, text: &str) {
+        let field = self.find(xpath);
+        self.post(&format!("{field}/clear"), json!({}));
+        self.post(&format!("{field}/value"), json!({ "text": text }));
+    }
+
+    pub fn accept_dialog(&self) {
+        self.post("/alert/accept", json!({}));
+    }
+
     /// Runs a function's body in the page, and gives what it returns.
     #[track_caller]
     pub fn run(&self, script: &str, arguments: Value) -> Value {

@@ -7,10 +7,12 @@ mod browser;
 mod database;
 mod http;
 mod kafka;
+mod kubernetes;
 mod mock;
 mod node;
 mod process;
 mod replica;
+mod secured;
 
 use std::{
     path::Path,
@@ -18,16 +20,18 @@ use std::{
     time::{Duration, Instant},
 };
 
-pub use broker::Broker;
+pub use broker::{Broker, free_ports};
 pub use browser::Browser;
 pub use database::Database;
 pub use http::{Call, Lines, Reply, client};
 pub use kafka::{Kafka, RawRecord};
+pub use kubernetes::Kubernetes;
 pub use mock::{Answer, Mock, Received};
 pub use nix::sys::signal::Signal;
 pub use node::{ADMIN_TOKEN, INGEST_TOKEN, Node};
 pub use process::{Ended, Process, scrollgate};
 pub use replica::{Replica, checksum};
+pub use secured::{PASSWORD, SecuredBroker};
 
 /// Long enough for a loaded machine. No test relies on anything being quicker.
 pub const PATIENCE: Duration = Duration::from_secs(90);

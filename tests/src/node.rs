@@ -181,9 +181,10 @@ impl Node {
 
 fn listeners(process: &mut Process) -> [String; 2] {
     let line = process.until("the listeners' addresses", |process| {
-        Some(process.stderr().split_once("listening ")?.1.split_once('\n')?.0.to_owned())
+        Some(process.stderr().split_once("listening")?.1.split_once('\n')?.0.to_owned())
     });
-    ["public=", "private="].map(|name| {
-        format!("http://{}", line.split(' ').find_map(|field| field.strip_prefix(name)).unwrap())
-    })
+    // Text and JSON spell them alike, but for the signs between.
+    let words: Vec<_> = line.split([' ', '=', '"']).filter(|word| word.len() > 1).collect();
+    ["public", "private"]
+        .map(|name| format!("http://{}", words.windows(2).find(|pair| pair[0] == name).unwrap()[1]))
 }

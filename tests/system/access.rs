@@ -27,6 +27,9 @@ const TABLE: &str = "
     private GET    /healthz                               200  200  200   200   200     200     200    200
     private GET    /readyz                                200  200  200   200   200     200     200    200
     private GET    /metrics                               200  200  200   200   200     200     200    200
+    private GET    /console                               200  200  200   200   200     200     200    200
+    private GET    /console/{file}                        200  200  200   200   200     200     200    200
+    private GET    /admin/lanes                           401  401  401   401   401     401     401    200
     private POST   /ingest                                401  401  401   401   401     401     200    200
     private GET    /admin/collections                     401  401  401   401   401     401     401    200
     private GET    /admin/collections/{name}              401  401  401   401   401     401     401    200
@@ -73,6 +76,7 @@ fn credentials(provider: &Provider) -> [Vec<String>; 8] {
 /// Stands for the route's parameters. What a route removes is made afresh.
 fn path_for(acme: &Acme, pattern: &str, hint: &Value) -> String {
     let path = pattern.replace("{tenant}", "acme").replace("{collection}", "users");
+    let path = path.replace("{file}", "main.js");
     let id = match pattern.rsplit('/').nth(1) {
         Some("keys") => acme.key_with(json!({})).0,
         _ => hint["id"].as_str().unwrap().into(),

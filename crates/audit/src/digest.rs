@@ -43,7 +43,8 @@ mod tests {
         let vectors = include_str!("../../protocol/tests/checksum-vectors.json");
         let vectors: Value = serde_json::from_str(vectors).unwrap();
         for vector in vectors["digests"].as_array().unwrap() {
-            let [id, object] = ["object_id", "object_text"].map(|name| vector[name].as_str().unwrap());
+            let [id, object] =
+                ["object_id", "object_text"].map(|name| vector[name].as_str().unwrap());
             assert_eq!(vector["digest"], format!("{:032x}", of(id, object).unwrap()), "{object}");
         }
     }

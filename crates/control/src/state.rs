@@ -103,7 +103,7 @@ impl Sink for Keeper {
                 self.state.write().remove_endpoint(endpoint);
             } else if let Some(fact) = entry.read(format::from_json_record) {
                 self.state.write().apply(fact);
-                self.new_endpoints.tell(endpoint);
+                self.new_endpoints.tell(endpoint.map(|endpoint| (endpoint, ())));
             }
         }
         Ok(())

@@ -4,6 +4,7 @@
 
 mod access;
 mod admin;
+mod console;
 mod feed;
 mod hints;
 mod metrics;

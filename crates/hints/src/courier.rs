@@ -9,9 +9,10 @@ use std::{
 use foldhash::HashMap;
 use parking_lot::Mutex;
 use scrollgate_control::EndpointId;
-use scrollgate_log::Background;
+use scrollgate_log::{Background, trace};
 use scrollgate_protocol::{CollectionName, Timestamp, limits::KIB};
 use tokio::time::sleep;
+use tracing::{Instrument, Span};
 
 use crate::{Hints, Outcome, metrics::METRICS, request::Hint};
 
@@ -26,6 +27,7 @@ type Names = BTreeSet<CollectionName>;
 struct Due {
     since: Instant,
     names: Names,
+    trace: Option<String>,
 }
 
 #[derive(Clone)]
@@ -46,19 +48,19 @@ impl Courier {
         self.lane.stop();
     }
 
-    /// Has a hint follow, after `delay`.
-    pub fn owe(&self, endpoint: EndpointId, names: Names, delay: Duration) {
+    pub fn owe_after(&self, endpoint: EndpointId, names: Names, delay: Duration) {
         if delay.is_zero() {
-            return self.add(endpoint, names);
+            return self.owe(endpoint, names, None);
         }
         let this = self.clone();
         self.lane.task("hints", async move {
             sleep(delay).await;
-            this.add(endpoint, names);
+            this.owe(endpoint, names, None);
         });
     }
 
-    fn add(&self, endpoint: EndpointId, names: Names) {
+    /// Has a hint follow. One hint can answer many changes, and joins the first one's trace.
+    pub fn owe(&self, endpoint: EndpointId, names: Names, trace: Option<&str>) {
         let mut all = self.due.lock();
         let due = match all.entry(endpoint) {
             Entry::Occupied(due) => due.into_mut(),
@@ -67,9 +69,10 @@ impl Courier {
                 slot.insert(None)
             }
         };
-        due.get_or_insert_with(|| Due { since: Instant::now(), names: Names::new() })
-            .names
-            .extend(names);
+        let new = || Due { since: Instant::now(), names: Names::new(), trace: None };
+        let due = due.get_or_insert_with(new);
+        due.names.extend(names);
+        due.trace = due.trace.take().or_else(|| trace.map(Into::into));
     }
 
     /// Without anything due, and with nothing to `retry`, the task must end.
@@ -88,6 +91,7 @@ impl Courier {
         loop {
             let due = self.take(&name, undelivered.is_some());
             let since = due.as_ref().map(|due| due.since).filter(|_| undelivered.is_none());
+            let parent = due.as_ref().and_then(|due| due.trace.clone());
             // A retry keeps its id unless more has changed: a receiver may drop ids that it knows.
             let hint = match (due, undelivered.take()) {
                 (Some(due), undelivered) => self.compose(&name, due.names, undelivered),
@@ -100,7 +104,9 @@ impl Courier {
             };
             since.inspect(|since| METRICS.delay.observe(since.elapsed().as_secs_f64()));
             let is_troubled = last.as_ref().is_some_and(|it| it.slow || it.failing_since.is_some());
-            let attempt = dialler.send(&endpoint, &hint, is_troubled).await;
+            let span = || tracing::info_span!("hint", endpoint = name.id);
+            let span = parent.map_or_else(Span::none, |parent| trace::join(span(), &parent));
+            let attempt = dialler.send(&endpoint, &hint, is_troubled).instrument(span).await;
             let outcome = Outcome::after(last.as_ref(), attempt, Timestamp::now());
             let outcome = last.insert(outcome);
 
@@ -126,7 +132,7 @@ impl Courier {
             chosen.push(name.to_string());
         }
         if !names.is_empty() {
-            self.add(endpoint.clone(), names);
+            self.owe(endpoint.clone(), names, None);
         }
         Hint { id: format!("msg_{:032x}", rand::random::<u128>()), collections: chosen.join(",") }
     }

@@ -43,9 +43,11 @@ impl Dispatcher {
         loop {
             tokio::select! {
                 Ok(()) = share.changed() => self.follow(&share, background).await,
-                moved = view.moves().next() => moved.iter().for_each(|feed| self.hint_of(feed)),
+                moved = view.moves().next() => {
+                    moved.iter().for_each(|(feed, trace)| self.hint_of(feed, trace.as_deref()));
+                }
                 new = control.new_endpoints().next() => {
-                    for endpoint in new.iter().filter_map(|name| control.endpoint(name)) {
+                    for endpoint in new.keys().filter_map(|name| control.endpoint(name)) {
                         self.hint_all(&endpoint, Duration::ZERO);
                     }
                 }
@@ -76,11 +78,11 @@ impl Dispatcher {
         self.couriers.get(&self.hints.services.view.lane_of(tenant))
     }
 
-    fn hint_of(&self, Feed { tenant, collection }: &Feed) {
+    fn hint_of(&self, Feed { tenant, collection }: &Feed, trace: Option<&str>) {
         let Some(courier) = self.courier(tenant) else { return };
         let endpoints = self.hints.services.control.endpoints(tenant);
         for endpoint in endpoints.iter().filter(|endpoint| endpoint.covers(collection)) {
-            courier.owe(endpoint.name(), [collection.clone()].into(), Duration::ZERO);
+            courier.owe(endpoint.name(), [collection.clone()].into(), trace);
         }
     }
 
@@ -88,7 +90,7 @@ impl Dispatcher {
         if let Some(courier) = self.courier(&endpoint.tenant) {
             let collections = self.hints.services.control.collections();
             let names = collections.keys().filter(|name| endpoint.covers(name)).cloned();
-            courier.owe(endpoint.name(), names.collect(), delay);
+            courier.owe_after(endpoint.name(), names.collect(), delay);
         }
     }
 }

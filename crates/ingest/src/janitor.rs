@@ -1,8 +1,12 @@
-//! Chores: measuring and trimming the inbox, and keeping the feed topics' settings right.
+//! Chores: measuring the lanes, trimming the inbox, and keeping the feed topics' settings right.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
-use scrollgate_log::{Failure, Lane, Offset, Topic};
+use scrollgate_log::{Failure, Lane, Offset, Partition, Topic};
 
 use crate::{Services, lanes::Lanes, metrics::METRICS};
 
@@ -12,8 +16,10 @@ const CHECK_TOPICS_EVERY: Duration = Duration::from_mins(1);
 
 pub async fn run(services: Services, lanes: Arc<Lanes>) {
     let measure = async {
+        let mut blocked = Blocked::new();
         loop {
             let _ = measure_backlog(&services).await;
+            let _ = measure_transactions(&services, &mut blocked).await;
             tokio::time::sleep(MEASURE_EVERY).await;
         }
     };
@@ -56,6 +62,32 @@ async fn measure_backlog(services: &Services) -> Result<(), Failure> {
                 end.saturating_sub(last_decided(services, lane).map_or(0, |last| last + 1));
             METRICS.backlog.with_label_values(&[lane.to_string()]).set(backlog.cast_signed());
         }
+    }
+    Ok(())
+}
+
+/// Where partitions' readers stand before an open transaction, and since when.
+type Blocked = BTreeMap<(Partition, Offset), Instant>;
+
+async fn measure_transactions(services: &Services, blocked: &mut Blocked) -> Result<(), Failure> {
+    let Services { log, control, .. } = services;
+    let feeds = control.collections().keys().cloned().map(Topic::Feed).collect::<Vec<_>>();
+    let topics = feeds.iter().chain([&Topic::Inbox, &Topic::Positions]);
+    let partitions: Vec<_> = topics.flat_map(|topic| topic.partitions(log.lanes())).collect();
+    let ends = log.ends(&partitions).await?.into_iter().zip(log.stable_ends(&partitions).await?);
+    let (before, mut seconds) = (std::mem::take(blocked), vec![0; log.lanes() as usize]);
+    for (partition, ends) in partitions.into_iter().zip(ends) {
+        if let (Ok(end), Ok(stable)) = ends
+            && stable < end
+        {
+            let (longest, place) = (&mut seconds[partition.lane as usize], (partition, stable));
+            let since = before.get(&place).copied().unwrap_or_else(Instant::now);
+            *longest = since.elapsed().as_secs().max(*longest);
+            blocked.insert(place, since);
+        }
+    }
+    for (lane, seconds) in seconds.into_iter().enumerate() {
+        METRICS.open_transaction.with_label_values(&[lane.to_string()]).set(seconds.cast_signed());
     }
     Ok(())
 }

@@ -13,6 +13,7 @@ pub struct Metrics {
     pub takeovers: IntCounter,
     pub lanes: IntGauge,
     pub backlog: IntGaugeVec,
+    pub open_transaction: IntGaugeVec,
 }
 
 pub static METRICS: LazyLock<Metrics> = LazyLock::new(|| register().expect("names are unique"));
@@ -41,6 +42,11 @@ fn register() -> prometheus::Result<Metrics> {
         lanes: register_int_gauge!(
             "scrollgate_writer_lanes",
             "Lanes that this worker is deciding."
+        )?,
+        open_transaction: register_int_gauge_vec!(
+            "scrollgate_open_transaction_seconds",
+            "Time for which an open transaction has been holding up the lane's readers.",
+            &["lane"]
         )?,
         backlog: register_int_gauge_vec!(
             "scrollgate_inbox_backlog_batches",

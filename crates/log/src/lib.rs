@@ -9,6 +9,7 @@ pub mod kafka;
 mod news;
 mod tail;
 mod topic;
+pub mod trace;
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -93,6 +94,11 @@ pub trait Log: Send + Sync {
 
     /// Where each partition ends, open transactions included. A deposed leader may answer too low.
     async fn ends(&self, partitions: &[Partition]) -> Result<Vec<Result<Offset>>>;
+
+    /// The same, but only up to each partition's first open transaction.
+    async fn stable_ends(&self, partitions: &[Partition]) -> Result<Vec<Result<Offset>>> {
+        self.ends(partitions).await
+    }
 
     /// Where the partition ends, proved by a write, which a deposed leader cannot acknowledge.
     async fn probe(&self, partition: &Partition) -> Result<Offset>;

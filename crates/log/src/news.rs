@@ -2,26 +2,27 @@
 
 use std::hash::Hash;
 
-use foldhash::HashSet;
+use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-pub struct News<T> {
+/// An item keeps the first value that came with it.
+pub struct News<T, V = ()> {
     /// `None` until somebody listens.
-    unread: Mutex<Option<HashSet<T>>>,
+    unread: Mutex<Option<HashMap<T, V>>>,
     arrived: Notify,
 }
 
-impl<T> Default for News<T> {
+impl<T, V> Default for News<T, V> {
     fn default() -> Self {
         Self { unread: Mutex::new(None), arrived: Notify::new() }
     }
 }
 
-impl<T: Eq + Hash> News<T> {
-    pub fn tell(&self, items: impl IntoIterator<Item = T>) {
+impl<T: Eq + Hash, V> News<T, V> {
+    pub fn tell(&self, items: impl IntoIterator<Item = (T, V)>) {
         if let Some(unread) = &mut *self.unread.lock() {
-            unread.extend(items);
+            items.into_iter().for_each(|(item, value)| _ = unread.entry(item).or_insert(value));
             self.arrived.notify_one();
         }
     }
@@ -31,7 +32,7 @@ impl<T: Eq + Hash> News<T> {
         self.unread.lock().get_or_insert_default();
     }
 
-    pub async fn next(&self) -> HashSet<T> {
+    pub async fn next(&self) -> HashMap<T, V> {
         self.arrived.notified().await;
         self.unread.lock().as_mut().map(std::mem::take).unwrap_or_default()
     }

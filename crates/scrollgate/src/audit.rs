@@ -13,7 +13,8 @@ use crate::{
 };
 
 /// The server's settings that say where its log is.
-const SHOWN: [&str; 5] = ["config", "data_dir", "json", "kafka", "topic_prefix"];
+const SHOWN: [&str; 6] =
+    ["config", "data_dir", "json", "kafka", "kafka_properties", "topic_prefix"];
 
 #[derive(Args)]
 #[command(mut_args = |flag| { let is_shown = SHOWN.contains(&flag.get_id().as_str()); flag.hide(!is_shown) })]

@@ -75,6 +75,8 @@ Write a change, as the provider would.
 
   curl -s -H 'Authorization: Bearer {token}' http://{private}/ingest -d '{{"tenant":"acme","collection":"customers","object":{{"id":"cus_mine","plan":"pro"}}}}'
 
+See the console at http://{private}/console, and sign in with {token}
+
 Ctrl-C ends the demo and removes its data.
 "#
     );

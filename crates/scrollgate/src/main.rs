@@ -6,16 +6,15 @@ mod demo;
 mod output;
 mod provider;
 mod serve;
+mod telemetry;
 mod tenant;
 
-use std::{
-    io::{self, IsTerminal},
-    process::ExitCode,
-};
+use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::Parser;
-use tracing_subscriber::{EnvFilter, filter::LevelFilter};
+
+use telemetry::{LogFormat, Telemetry};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -52,40 +51,42 @@ fn main() -> ExitCode {
         command,
         Command::Reconcile(_) | Command::Audit(_) | Command::Mirror(_) | Command::Verify(_)
     );
-    match run(command) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("scrollgate: {error:#}");
-            output::exit_code(&error, is_check)
-        }
+    let mut format = LogFormat::Text;
+    let Err(error) = run(command, &mut format) else { return ExitCode::SUCCESS };
+    match format {
+        LogFormat::Text => eprintln!("scrollgate: {error:#}"),
+        LogFormat::Json => tracing::error!("{error:#}"),
+    }
+    output::exit_code(&error, is_check)
+}
+
+/// Sets `format` once the log is being written in it.
+fn run(command: Command, format: &mut LogFormat) -> Result<()> {
+    if let Command::Serve(flags) = command {
+        let config = flags.resolve()?;
+        let _telemetry = Telemetry::start(config.log_format, true)?;
+        *format = config.log_format;
+        config::warn_of_unknown_variables();
+        return block_on(async { serve::Server::bind(config).await?.run().await });
+    }
+    let _telemetry = Telemetry::start(LogFormat::Text, false)?;
+    match command {
+        Command::Serve(_) => unreachable!("it has returned above"),
+        Command::Demo(demo) => block_on(demo.run()),
+        Command::Collection(command) => block_on(command.run()),
+        Command::Key(command) => block_on(command.run()),
+        Command::Push(push) => block_on(push.run()),
+        Command::Reconcile(reconcile) => block_on(reconcile.run()),
+        Command::Audit(audit) => block_on(audit.run()),
+        Command::Tail(tail) => block_on(tail.run()),
+        Command::Mirror(mirror) => block_on(mirror.run()),
+        Command::Verify(verify) => block_on(verify.run()),
     }
 }
 
-fn run(command: Command) -> Result<()> {
-    let filter = EnvFilter::builder().with_env_var("SCROLLGATE_LOG");
-    let filter = filter.with_default_directive(LevelFilter::INFO.into()).from_env();
-    tracing_subscriber::fmt()
-        .with_env_filter(filter.context("SCROLLGATE_LOG")?)
-        .with_writer(io::stderr)
-        .with_ansi(io::stderr().is_terminal())
-        .with_target(false)
-        .init();
-
+fn block_on(work: impl Future<Output = Result<()>>) -> Result<()> {
     let runtime = tokio::runtime::Runtime::new()?;
-    let outcome = runtime.block_on(async {
-        match command {
-            Command::Serve(flags) => serve::Server::bind(flags.resolve()?).await?.run().await,
-            Command::Demo(demo) => demo.run().await,
-            Command::Collection(command) => command.run().await,
-            Command::Key(command) => command.run().await,
-            Command::Push(push) => push.run().await,
-            Command::Reconcile(reconcile) => reconcile.run().await,
-            Command::Audit(audit) => audit.run().await,
-            Command::Tail(tail) => tail.run().await,
-            Command::Mirror(mirror) => mirror.run().await,
-            Command::Verify(verify) => verify.run().await,
-        }
-    });
+    let outcome = runtime.block_on(work);
     // A call to Kafka, or a read of standard input, may never return.
     runtime.shutdown_background();
     outcome

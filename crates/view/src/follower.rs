@@ -20,6 +20,7 @@ use crate::{
     strand::Held,
     survey::{self, Goal, Question},
     tables::{LaneState, Scribe},
+    traced::Traced,
 };
 
 const PATIENCE: Duration = Duration::from_millis(20);
@@ -209,9 +210,10 @@ impl Follower {
             }
         }
         if !steps.is_empty() {
+            let traced = Traced::begin(steps.iter().map(|(_, step, _)| step));
             let moved = self.view.store.write(|txn| self.scribe.write(txn, &steps))?;
             self.view.watchers.wake(&moved);
-            self.view.moves.tell(moved);
+            self.view.moves.tell(traced.finish(moved));
         }
         for (lane, _, state) in steps {
             if std::mem::replace(&mut self.lanes[lane as usize].stored, state.clone()) != state {
@@ -271,15 +273,19 @@ impl Followed {
         self.assembly.status(|name| reader.read_to(&Topic::Feed(name.clone()).partition(self.lane)))
     }
 
-    fn publish(&mut self, status: Status, view: &View, scribe: &mut Scribe) {
+    fn publish(&mut self, mut status: Status, view: &View, scribe: &mut Scribe) {
         let (freshness, published) = &view.lanes[self.lane as usize];
         let applied_to = status.applied_to;
         self.last_confirmed_at = status.confirmed_at.unwrap_or(self.last_confirmed_at);
         let label = [self.lane.to_string()];
         METRICS.lag.with_label_values(&label).set(self.last_confirmed_at.elapsed().as_secs_f64());
+        status.mismatched_feeds = match status.settled {
+            true => scribe.report_mismatches(self.lane),
+            false => published.borrow().mismatched_feeds,
+        };
         if status != *published.borrow() {
             if status.settled {
-                let mismatched = scribe.report_mismatches(self.lane);
+                let mismatched = status.mismatched_feeds;
                 METRICS.mismatched_feeds.with_label_values(&label).set(mismatched as i64);
                 METRICS.short_partitions.with_label_values(&label).set(status.short.len() as i64);
             }

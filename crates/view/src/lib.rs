@@ -9,6 +9,7 @@ mod metrics;
 mod strand;
 mod survey;
 mod tables;
+mod traced;
 mod watchers;
 
 use std::{
@@ -67,6 +68,8 @@ pub struct Status {
     pub drained: bool,
     /// The partitions that end before the record that the position names, and how far each is read.
     pub short: BTreeMap<CollectionName, Offset>,
+    /// Feeds whose objects do not add up to their checksum, when the lane was last settled.
+    pub mismatched_feeds: usize,
 }
 
 impl Status {
@@ -88,7 +91,7 @@ pub struct View {
     store: Store,
     lanes: Vec<(Freshness, watch::Sender<Status>)>,
     watchers: Arc<Watchers>,
-    moves: News<Feed>,
+    moves: News<Feed, Option<String>>,
     survey_wanted: AtomicBool,
 }
 
@@ -165,8 +168,8 @@ impl View {
         status.wait_for(wanted).await.expect("the view owns the sender").clone()
     }
 
-    /// The feeds whose head has moved.
-    pub fn moves(&self) -> &News<Feed> {
+    /// The feeds whose head has moved, each with a trace that moved it.
+    pub fn moves(&self) -> &News<Feed, Option<String>> {
         &self.moves
     }
 

@@ -2,6 +2,7 @@
 
 mod collections;
 mod keys;
+mod lanes;
 mod rejects;
 mod tenants;
 
@@ -9,7 +10,7 @@ use std::sync::Arc;
 
 use utoipa_axum::{router::OpenApiRouter, routes};
 
-use crate::{Gateway, feed, hints};
+use crate::{Gateway, console, feed, hints};
 
 pub fn routes() -> OpenApiRouter<Arc<Gateway>> {
     OpenApiRouter::new()
@@ -17,6 +18,9 @@ pub fn routes() -> OpenApiRouter<Arc<Gateway>> {
         .routes(routes!(collections::get_collection, collections::put_collection))
         .routes(routes!(keys::create_key, keys::list_keys))
         .routes(routes!(keys::revoke_key))
+        .routes(routes!(lanes::list_lanes))
+        .routes(routes!(console::console))
+        .routes(routes!(console::console_file))
         .routes(routes!(rejects::list_rejects))
         .routes(routes!(tenants::list_tenants))
         .merge(feed::routes_on_behalf())

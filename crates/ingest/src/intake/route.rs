@@ -11,6 +11,7 @@ use scrollgate_control::Collections;
 use scrollgate_log::{
     Lane, Proof,
     format::{Mode, Queued},
+    trace,
 };
 use scrollgate_protocol::{
     Change, CollectionName, Cursor, Feed, FeedTag, Tenant,
@@ -29,9 +30,6 @@ use super::{
     answer::{self, Refusal},
     upload::{Received, Upload},
 };
-
-/// The length of a W3C trace context in its version 0.
-const TRACEPARENT_BYTES: usize = 55;
 
 pub fn routes() -> OpenApiRouter<Arc<Intake>> {
     OpenApiRouter::new().routes(routes!(ingest))
@@ -188,7 +186,7 @@ impl Parameters {
     }
 
     fn handling(&self, since: Option<Cursor>, headers: &HeaderMap) -> Handling {
-        let traceparent = headers.get("traceparent").and_then(|value| value.to_str().ok());
+        let traceparent = headers.get(trace::HEADER).and_then(|value| value.to_str().ok());
         Handling {
             mode: match self.mode {
                 None => Mode::Versioned,
@@ -198,9 +196,7 @@ impl Parameters {
                 }
             },
             wants_outcomes: !Prefer::of(headers).respond_async,
-            traceparent: traceparent
-                .filter(|value| value.len() == TRACEPARENT_BYTES)
-                .map(Into::into),
+            traceparent: trace::hand_on(&tracing::Span::current(), traceparent),
         }
     }
 }

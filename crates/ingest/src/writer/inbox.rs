@@ -5,8 +5,10 @@ use std::{collections::VecDeque, time::Duration};
 use scrollgate_log::{
     Lane, Reader, Topic,
     format::{Batch, InboxMark},
+    trace,
 };
 use scrollgate_protocol::limits::MIB;
+use tracing::Span;
 
 use super::Halt;
 
@@ -20,6 +22,18 @@ pub struct Item {
     pub mark: InboxMark,
     /// Or why the record is not one.
     pub batch: Result<Batch, String>,
+}
+
+impl Item {
+    /// Begins a span in the batch's trace, and has the batch's changes carry that on.
+    pub fn trace(&mut self, lane: Lane) -> Option<Span> {
+        let Batch { traceparent, changes, .. } = self.batch.as_mut().ok()?;
+        let parent = traceparent.take()?;
+        let span = tracing::info_span!("decide", lane, changes = changes.len());
+        let span = trace::join(span, &parent);
+        *traceparent = trace::hand_on(&span, Some(&parent));
+        Some(span)
+    }
 }
 
 pub struct Inbox {

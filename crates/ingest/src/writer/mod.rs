@@ -93,7 +93,7 @@ impl Writer<'_> {
 
     fn decide_until_halted(&mut self) -> Result<Infallible, Halt> {
         loop {
-            let items = self.inbox.next()?;
+            let mut items = self.inbox.next()?;
             if self.background.is_stopping() {
                 return Err(Halt::Stopping);
             }
@@ -101,6 +101,8 @@ impl Writer<'_> {
                 return Err(Halt::LogChanged);
             }
             if !items.is_empty() {
+                let _spans: Vec<_> =
+                    items.iter_mut().filter_map(|it| it.trace(self.lane)).collect();
                 self.meet_new_collections(&items)?;
                 let transaction = self.decide(&items)?;
                 self.commit(transaction)?;

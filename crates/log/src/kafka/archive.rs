@@ -16,6 +16,7 @@ impl KafkaArchive {
     pub fn open(settings: Settings) -> Result<Self> {
         let settings = Arc::new(settings);
         let watermarks = Arc::new(Watermarks::new(&settings)?);
+        watermarks.cluster_id()?;
         let positions = settings.name(&Topic::Positions);
         let lanes =
             watermarks.partition_count(&positions)?.ok_or(Error::MissingTopic(positions))?;

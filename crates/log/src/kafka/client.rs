@@ -1,6 +1,12 @@
 //! What all of librdkafka's clients share: names, settings, logging and watermarks.
 
-use std::{collections::BTreeSet, ops::Deref, sync::Arc, thread, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Deref,
+    sync::Arc,
+    thread,
+    time::Duration,
+};
 
 use parking_lot::Mutex;
 use rdkafka::{
@@ -12,6 +18,7 @@ use rdkafka::{
 };
 use scrollgate_protocol::limits::MIB;
 
+use super::properties::{Properties, refusal};
 use crate::{Error, Failure, Lane, Offset, Partition, Record, Result, Topic};
 
 pub const HEADER: &str = "scrollgate";
@@ -19,13 +26,16 @@ pub const HEADER: &str = "scrollgate";
 pub const RECORD_BYTES: usize = 8 * MIB;
 pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(3);
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub struct Settings {
     /// `host:port`, comma separated.
     pub brokers: String,
     /// Starts the name of every topic, group and transactional id.
     pub prefix: String,
     pub lanes: Lane,
+    pub properties: Properties,
+    /// For the topics that are made. An empty value leaves a setting to the brokers.
+    pub topic_settings: BTreeMap<String, String>,
 }
 
 impl Settings {
@@ -43,6 +53,15 @@ impl Settings {
             element.set_offset(offset).map_err(failed_to("name a partition"))?;
         }
         Ok(list)
+    }
+
+    pub(super) fn create<C, T>(&self, config: &ClientConfig) -> Result<Detached<T>>
+    where
+        C: ClientContext + Default,
+        T: FromClientConfigAndContext<C> + Send,
+    {
+        let client = self.properties.over(config).create_with_context(C::default());
+        Ok(Detached(Some(client.map_err(refusal)?)))
     }
 
     pub(super) fn client(&self) -> ClientConfig {
@@ -88,6 +107,12 @@ pub fn failed_to<E: Into<Failure>>(action: &'static str) -> impl Fn(E) -> Error 
     move |cause| Error::unavailable(action, cause)
 }
 
+pub fn not_allowed(operation: &str, resource: &str) -> Error {
+    Error::Misconfigured(format!(
+        "this Kafka user may not {operation} {resource}; grant the ACLs in docs/kafka.md"
+    ))
+}
+
 pub fn headers(record: &Record) -> OwnedHeaders {
     OwnedHeaders::new_with_capacity(1)
         .insert(Header { key: HEADER, value: Some(&record.header[..]) })
@@ -102,6 +127,7 @@ pub fn delivered_at(offset: i64) -> Result<Offset> {
 #[derive(Default)]
 pub struct Context {
     last_error: Mutex<Option<String>>,
+    refusal: Mutex<Option<String>>,
 }
 
 impl ClientContext for Context {
@@ -111,9 +137,16 @@ impl ClientContext for Context {
 
     fn error(&self, error: KafkaError, reason: &str) {
         tracing::debug!(%error, "{reason}");
-        if error.rdkafka_error_code() != Some(RDKafkaErrorCode::AllBrokersDown) {
-            *self.last_error.lock() = Some(reason.into());
+        // What follows says how long the connection was in which of librdkafka's states.
+        let plain = || Some(reason.split(" (after ").next().unwrap_or(reason).to_owned());
+        match error.rdkafka_error_code() {
+            Some(RDKafkaErrorCode::AllBrokersDown) => return,
+            Some(RDKafkaErrorCode::Authentication | RDKafkaErrorCode::SSL) => {
+                *self.refusal.lock() = plain();
+            }
+            _ => {}
         }
+        *self.last_error.lock() = plain();
     }
 }
 
@@ -137,15 +170,6 @@ impl<T: Send> Drop for Detached<T> {
     }
 }
 
-pub fn create<C, T>(config: &ClientConfig) -> Result<Detached<T>>
-where
-    C: ClientContext + Default,
-    T: FromClientConfigAndContext<C> + Send,
-{
-    let client = config.create_with_context(C::default());
-    Ok(Detached(Some(client.map_err(failed_to("create a Kafka client"))?)))
-}
-
 /// Asks about partitions. It has a handle of its own, or it would queue behind long fetches.
 pub struct Watermarks {
     settings: Arc<Settings>,
@@ -154,16 +178,29 @@ pub struct Watermarks {
 
 impl Watermarks {
     pub fn new(settings: &Arc<Settings>) -> Result<Self> {
-        // Under `read_committed`, the end would be the last stable offset, which trails a commit.
+        Self::with_isolation(settings, "read_uncommitted")
+    }
+
+    /// For it, a partition ends at its last stable offset, which trails a commit.
+    pub fn stable(settings: &Arc<Settings>) -> Result<Self> {
+        Self::with_isolation(settings, "read_committed")
+    }
+
+    fn with_isolation(settings: &Arc<Settings>, level: &str) -> Result<Self> {
         let consumer =
-            create(settings.consumer("reader").set("isolation.level", "read_uncommitted"))?;
+            settings.create(settings.consumer("reader").set("isolation.level", level))?;
         Ok(Self { settings: Arc::clone(settings), consumer })
     }
 
+    /// The first contact, where a refused password or certificate is not worth another try.
     pub fn cluster_id(&self) -> Result<String> {
-        let id = self.consumer.client().fetch_cluster_id(REQUEST_TIMEOUT);
-        id.ok_or_else(|| {
-            self.explain("reach Kafka", format!("{} does not answer", self.settings.brokers))
+        self.consumer.client().fetch_cluster_id(REQUEST_TIMEOUT).ok_or_else(|| {
+            let silence = format!("{} does not answer", self.settings.brokers);
+            let error = self.explain("reach Kafka", silence);
+            match self.consumer.context().refusal.lock().take() {
+                Some(reason) => Error::Misconfigured(format!("cannot sign in to Kafka: {reason}")),
+                None => error,
+            }
         })
     }
 
@@ -175,6 +212,7 @@ impl Watermarks {
         match topic.error().map(RDKafkaErrorCode::from) {
             None => Ok(Some(topic.partitions().len())),
             Some(RDKafkaErrorCode::UnknownTopicOrPartition) => Ok(None),
+            Some(RDKafkaErrorCode::TopicAuthorizationFailed) => Err(not_allowed("describe", name)),
             Some(code) => Err(Error::unavailable("look up a topic", format!("{name}: {code}"))),
         }
     }

@@ -6,11 +6,14 @@ use rdkafka::{
     ClientContext, TopicPartitionList,
     config::RDKafkaLogLevel,
     consumer::{BaseConsumer, Consumer, ConsumerContext, Rebalance},
-    error::KafkaError,
+    error::{KafkaError, RDKafkaErrorCode::GroupAuthorizationFailed},
 };
 use tokio::sync::watch;
 
-use super::client::{Context, Settings, failed_to};
+use super::{
+    client::{Context, Settings, failed_to, not_allowed},
+    properties::refusal,
+};
 use crate::{Background, Crew, Error, Lane, Result, Share, Topic};
 
 struct Member {
@@ -65,13 +68,18 @@ pub fn join(settings: &Settings, crew: Crew, background: &Background) -> Result<
         .set("max.poll.interval.ms", "6000");
     let member = Member { share: sender, context: Context::default() };
     let consumer: BaseConsumer<Member> =
-        config.create_with_context(member).map_err(failed_to("create a Kafka client"))?;
+        settings.properties.over(&config).create_with_context(member).map_err(refusal)?;
     consumer.subscribe(&[&settings.name(&topic)]).map_err(failed_to("share the lanes"))?;
     background.thread("lane sharing", move |background| {
         while !background.is_stopping() {
-            let polled = consumer.poll(Duration::from_millis(100));
-            if let Some(Err(error @ KafkaError::MessageConsumptionFatal(_))) = polled {
-                return Err(Error::unavailable("share the lanes", error));
+            match consumer.poll(Duration::from_millis(100)) {
+                Some(Err(error @ KafkaError::MessageConsumptionFatal(_))) => {
+                    return Err(Error::unavailable("share the lanes", error));
+                }
+                Some(Err(KafkaError::MessageConsumption(GroupAuthorizationFailed))) => {
+                    return Err(not_allowed("read", "its consumer groups"));
+                }
+                _ => {}
             }
         }
         // Dropping the consumer leaves the group, which hands the lanes on at once.

@@ -3,6 +3,7 @@
 mod archive;
 mod client;
 mod group;
+mod properties;
 mod reader;
 mod topics;
 mod transactor;
@@ -23,6 +24,7 @@ use crate::{
 pub use archive::KafkaArchive;
 pub use client::Settings;
 use client::{Context, Detached, REQUEST_TIMEOUT, Watermarks, failed_to};
+pub use properties::Properties;
 use topics::{History, Topics};
 
 /// Readers never hand out records with this key.
@@ -33,6 +35,7 @@ pub struct KafkaLog {
     settings: Arc<Settings>,
     producer: Detached<FutureProducer<Context>>,
     watermarks: Arc<Watermarks>,
+    stable_watermarks: Arc<Watermarks>,
     topics: Topics,
 }
 
@@ -49,9 +52,10 @@ impl KafkaLog {
             topics.ensure(&topic, None).await?;
         }
         // Below the 10 s after which a write is answered, so that it knows its fate by then.
-        let producer = client::create(settings.producer().set("message.timeout.ms", "8000"))?;
+        let producer = settings.create(settings.producer().set("message.timeout.ms", "8000"))?;
         let id = format!("{cluster}/{}", settings.prefix);
-        Ok(Self { id, settings, producer, watermarks, topics })
+        let stable_watermarks = Watermarks::stable(&settings)?.into();
+        Ok(Self { id, settings, producer, watermarks, stable_watermarks, topics })
     }
 }
 
@@ -59,6 +63,11 @@ async fn blocking<T: Send + 'static>(
     call: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
     tokio::task::spawn_blocking(call).await.map_err(failed_to("call Kafka"))?
+}
+
+async fn ends(asker: &Arc<Watermarks>, partitions: &[Partition]) -> Result<Vec<Result<Offset>>> {
+    let (asker, partitions) = (Arc::clone(asker), partitions.to_vec());
+    blocking(move || asker.of(&partitions, KafkaOffset::End)).await
 }
 
 #[async_trait]
@@ -85,8 +94,11 @@ impl Log for KafkaLog {
     }
 
     async fn ends(&self, partitions: &[Partition]) -> Result<Vec<Result<Offset>>> {
-        let (watermarks, partitions) = (Arc::clone(&self.watermarks), partitions.to_vec());
-        blocking(move || watermarks.of(&partitions, KafkaOffset::End)).await
+        ends(&self.watermarks, partitions).await
+    }
+
+    async fn stable_ends(&self, partitions: &[Partition]) -> Result<Vec<Result<Offset>>> {
+        ends(&self.stable_watermarks, partitions).await
     }
 
     async fn probe(&self, partition: &Partition) -> Result<Offset> {

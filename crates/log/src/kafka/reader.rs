@@ -14,7 +14,7 @@ use rdkafka::{
 
 use super::{
     PROBE_KEY,
-    client::{self, Context, Detached, HEADER, Settings, Watermarks, failed_to},
+    client::{Context, Detached, HEADER, Settings, Watermarks, failed_to, not_allowed},
 };
 use crate::{Entry, Error, Offset, Partition, Polled, Reader, Record, Result, Topic, format};
 
@@ -55,7 +55,7 @@ impl KafkaReader {
         Ok(Self {
             settings: Arc::clone(settings),
             watermarks: Arc::clone(watermarks),
-            consumer: client::create(&config)?,
+            consumer: settings.create(&config)?,
             topics: HashMap::default(),
             places: HashMap::default(),
             check_ranges_at: None,
@@ -167,6 +167,9 @@ impl Reader for KafkaReader {
 fn is_out_of_range(error: KafkaError) -> Result<bool> {
     match (error.rdkafka_error_code(), &error) {
         (Some(RDKafkaErrorCode::AutoOffsetReset), _) => Ok(true),
+        (Some(RDKafkaErrorCode::TopicAuthorizationFailed), _) => {
+            Err(not_allowed("read", "the topics"))
+        }
         (Some(RDKafkaErrorCode::BadMessage), _) => Err(Error::Corrupt),
         (_, KafkaError::MessageConsumptionFatal(_)) => Err(Error::unavailable("read", error)),
         _ => Ok(false),

@@ -14,7 +14,7 @@ use scrollgate_protocol::limits::MIB;
 
 use super::{
     blocking,
-    client::{self, Context, Detached, RECORD_BYTES, Settings, Watermarks, failed_to},
+    client::{Context, Detached, RECORD_BYTES, Settings, Watermarks, failed_to, not_allowed},
 };
 use crate::{Error, Offset, Partition, Result, Topic, topic::Cleanup};
 
@@ -26,6 +26,7 @@ const LOOKS: usize = 50;
 const LOOK_PAUSE: Duration = Duration::from_millis(100);
 
 const COMPACTION_LAG: &str = "min.compaction.lag.ms";
+const REPLICAS: &str = "replication.factor";
 const MESSAGE_BYTES: &str = "max.message.bytes";
 
 type Config = BTreeMap<&'static str, String>;
@@ -55,17 +56,19 @@ pub struct Topics {
 
 impl Topics {
     pub fn new(settings: &Arc<Settings>, watermarks: &Arc<Watermarks>) -> Result<Self> {
-        let admin = client::create(&settings.client())?;
+        let admin = settings.create(&settings.client())?;
         Ok(Self { settings: Arc::clone(settings), watermarks: Arc::clone(watermarks), admin })
     }
 
     pub async fn ensure(&self, topic: &Topic, history: Option<History>) -> Result<()> {
         let name = self.settings.name(topic);
         let (mut created, mut altered) = (false, false);
+        let mut fault = "is missing, or this user may not describe its settings".to_owned();
         for _ in 0..LOOKS {
             if let Some((partitions, config)) = self.look(&name).await? {
                 self.check(topic, partitions, &config)?;
                 let corrections = corrections(&config, history);
+                fault = format!("needs {corrections:?}, and this user could not set that");
                 if corrections.is_empty() {
                     return Ok(());
                 } else if !std::mem::replace(&mut altered, true) {
@@ -78,7 +81,7 @@ impl Topics {
             }
             tokio::time::sleep(LOOK_PAUSE).await;
         }
-        Err(Error::unavailable("set up a topic", format!("{name} is missing, or ignores settings")))
+        Err(Error::unavailable("set up a topic", format!("{name} {fault}")))
     }
 
     pub async fn trim(&self, partition: &Partition, offset: Offset) -> Result<()> {
@@ -130,12 +133,22 @@ impl Topics {
     async fn create(&self, topic: &Topic, history: Option<History>) -> Result<()> {
         let name = self.settings.name(topic);
         let partitions = topic.partitions(self.settings.lanes).len() as i32;
-        let config = new_settings(topic, history);
-        let brokers_default = TopicReplication::Fixed(-1);
-        let new = NewTopic::new(&name, partitions, brokers_default);
+        let ours = new_settings(topic, history);
+        let mut config: BTreeMap<&str, &str> =
+            ours.iter().map(|(name, it)| (*name, &**it)).collect();
+        config.extend(self.settings.topic_settings.iter().map(|(name, it)| (&**name, &**it)));
+        config.retain(|_, value| !value.is_empty());
+        // -1 is the brokers' default.
+        let replicas = config.remove(REPLICAS).map_or(Ok(-1), str::parse);
+        let replicas =
+            replicas.map_err(|_| Error::Misconfigured(format!("{REPLICAS} is no number")))?;
+        let new = NewTopic::new(&name, partitions, TopicReplication::Fixed(replicas));
         let new = config.iter().fold(new, |new, (setting, value)| new.set(setting, value));
         let created = self.admin.create_topics([&new], &options());
         match created.await.map_err(failed_to("create a topic"))?.pop() {
+            Some(Err((_, RDKafkaErrorCode::TopicAuthorizationFailed))) => {
+                Err(not_allowed("create", &name))
+            }
             Some(Err((_, code))) if code != RDKafkaErrorCode::TopicAlreadyExists => {
                 Err(Error::unavailable("create a topic", format!("{name}: {code}")))
             }

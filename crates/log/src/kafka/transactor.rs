@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use rdkafka::{
     ClientContext, Message,
     config::RDKafkaLogLevel,
-    error::KafkaError,
+    error::{KafkaError, RDKafkaErrorCode},
     producer::{BaseProducer, BaseRecord, DeliveryResult, Producer, ProducerContext},
 };
 
@@ -68,8 +68,15 @@ impl KafkaTransactor {
             // Only a deleted topic is missing here, and the default would wait 30 s for it.
             .set("topic.metadata.propagation.max.ms", "1000")
             .set("linger.ms", "1");
-        let producer: Detached<BaseProducer<Deliveries>> = client::create(&config)?;
-        producer.init_transactions(TRANSACTION_TIMEOUT).map_err(failed_to("take over the lane"))?;
+        let producer: Detached<BaseProducer<Deliveries>> = settings.create(&config)?;
+        producer.init_transactions(TRANSACTION_TIMEOUT).map_err(|error| {
+            match error.rdkafka_error_code() {
+                Some(RDKafkaErrorCode::TransactionalIdAuthorizationFailed) => {
+                    client::not_allowed("write", "its transactional ids")
+                }
+                _ => Error::unavailable("take over the lane", error),
+            }
+        })?;
         let settings = Arc::clone(settings);
         Ok(Self { settings, lane, producer, floors: HashMap::default(), spent: false })
     }

@@ -46,7 +46,12 @@ impl Drop for Subject {
 
 pub fn kafka_settings() -> Settings {
     let brokers = std::env::var("TEST_KAFKA").expect("TEST_KAFKA names a broker; use tests/run");
-    Settings { brokers, prefix: format!("test-{:x}", rand::random::<u64>()), lanes: 2 }
+    Settings {
+        brokers,
+        prefix: format!("test-{:x}", rand::random::<u64>()),
+        lanes: 2,
+        ..Settings::default()
+    }
 }
 
 pub fn users() -> Topic {

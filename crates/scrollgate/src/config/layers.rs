@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail};
 use clap::{ArgMatches, Args, Command, FromArgMatches};
 
 use super::{ADMIN_TOKEN, Config, INGEST_TOKEN, tokens_in};
@@ -48,12 +48,22 @@ impl FromArgMatches for Flags {
 
 impl Flags {
     pub fn resolve(self) -> Result<Config> {
-        check_variables()?;
+        if let Some(name) = UNSUPPORTED_VARIABLES.iter().find(|name| env::var_os(name).is_some()) {
+            bail!("{name} is not supported by this version; unset it");
+        }
         let mut config = match self.0.get_one::<PathBuf>("config") {
             Some(path) => read_file(path).with_context(|| path.display().to_string())?,
             None => Config::default(),
         };
+        let in_file = [config.kafka_properties.clone(), config.topic_settings.clone()];
         config.update_from_arg_matches(&self.0)?;
+        // Each pair is a setting of its own, so a flag leaves the file's other pairs in force.
+        for (given, mut all) in
+            [&mut config.kafka_properties, &mut config.topic_settings].into_iter().zip(in_file)
+        {
+            all.0.append(&mut given.0);
+            *given = all;
+        }
         config.admin_tokens = tokens_in(ADMIN_TOKEN)?;
         config.ingest_tokens = tokens_in(INGEST_TOKEN)?;
         config.check()?;
@@ -70,19 +80,14 @@ fn read_file(path: &Path) -> Result<Config> {
     })
 }
 
-/// Only warns of unknown names, because Kubernetes makes such variables for a Service.
-fn check_variables() -> Result<()> {
+/// They are no error, because Kubernetes makes such variables for a Service.
+pub fn warn_of_unknown_variables() {
     let serve = Flags::augment_args(Command::new("serve"));
     let names = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
     for name in names.filter(|name| name.starts_with("SCROLLGATE_")) {
-        ensure!(
-            !UNSUPPORTED_VARIABLES.contains(&&*name),
-            "{name} is not supported by this version; unset it"
-        );
         let has_flag = serve.get_arguments().any(|flag| flag.get_env() == Some(name.as_ref()));
         if !has_flag && !OTHER_VARIABLES.contains(&&*name) {
             tracing::warn!("ignoring the unknown variable {name}");
         }
     }
-    Ok(())
 }

@@ -1,6 +1,7 @@
 //! The server's settings.
 
 mod layers;
+mod pairs;
 mod values;
 
 use std::{collections::BTreeMap, env, path::PathBuf, time::Duration};
@@ -14,7 +15,9 @@ use scrollgate_protocol::CollectionName;
 use secrecy::SecretString;
 use serde::Deserialize;
 
-pub use layers::Flags;
+use crate::telemetry::LogFormat;
+pub use layers::{Flags, warn_of_unknown_variables};
+use pairs::Pairs;
 pub use values::{Interval, List, Network, Origin, Role};
 
 pub const ADMIN_TOKEN: &str = "SCROLLGATE_ADMIN_TOKEN";
@@ -51,6 +54,19 @@ pub struct Config {
     #[arg(long, env = "SCROLLGATE_KAFKA", value_name = "HOST:PORT,...")]
     pub kafka: Option<List<String>>,
 
+    /// librdkafka's properties, such as those for TLS and SASL. A value of file:PATH is read from there
+    #[arg(
+        long,
+        env = "SCROLLGATE_KAFKA_PROPERTIES",
+        value_name = "NAME=VALUE;...",
+        hide_env_values = true
+    )]
+    pub kafka_properties: Pairs,
+
+    /// Settings for the topics that scrollgate makes, such as replication.factor=3
+    #[arg(long, env = "SCROLLGATE_TOPIC_SETTINGS", value_name = "NAME=VALUE;...")]
+    pub topic_settings: Pairs,
+
     /// Starts the name of every topic, group and transactional id [default: scrollgate]
     #[arg(long, env = "SCROLLGATE_TOPIC_PREFIX", value_name = "PREFIX")]
     #[serde(alias = "topic-prefix")]
@@ -84,6 +100,10 @@ pub struct Config {
     #[arg(long, env = "SCROLLGATE_HINTS_ALLOW_NETWORKS", value_name = "CIDR,...")]
     pub hints_allow_networks: List<Network>,
 
+    /// How to write the log on standard error [default: text]
+    #[arg(long, env = "SCROLLGATE_LOG_FORMAT", value_name = "FORMAT")]
+    pub log_format: LogFormat,
+
     /// A TOML file with any of these settings, and with collections and credentials
     #[arg(long, env = "SCROLLGATE_CONFIG", value_name = "FILE")]
     #[serde(skip)]
@@ -109,6 +129,9 @@ impl Default for Config {
             private_listen: PRIVATE_ADDRESS.into(),
             data_dir: "scrollgate-data".into(),
             kafka: None,
+            kafka_properties: Pairs::default(),
+            topic_settings: Pairs::default(),
+            log_format: LogFormat::Text,
             topic_prefix: "scrollgate".into(),
             lanes: 12,
             tenant_requests_per_second: 500,
@@ -134,8 +157,13 @@ impl Config {
     /// `None` for the embedded log.
     pub fn kafka_settings(&self) -> Result<Option<kafka::Settings>> {
         let Some(brokers) = &self.kafka else { return Ok(None) };
-        let (prefix, lanes) = (self.topic_prefix.clone(), self.lanes);
-        Ok(Some(kafka::Settings { brokers: brokers.join(","), prefix, lanes }))
+        Ok(Some(kafka::Settings {
+            brokers: brokers.join(","),
+            prefix: self.topic_prefix.clone(),
+            lanes: self.lanes,
+            properties: kafka::Properties::new(self.kafka_properties.secrets()?)?,
+            topic_settings: self.topic_settings.0.clone(),
+        }))
     }
 
     fn check(&self) -> Result<()> {
@@ -146,6 +174,10 @@ impl Config {
         ensure!(
             self.kafka.as_ref().is_none_or(|brokers| !brokers.is_empty()),
             "kafka is empty; name a broker, or leave it out"
+        );
+        ensure!(
+            self.kafka_properties.are_named() && self.topic_settings.are_named(),
+            "kafka_properties and topic_settings take NAME=VALUE, with semicolons between"
         );
         let is_legal = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
         ensure!(

@@ -12,10 +12,10 @@ use axum::{
         HeaderName, Method,
         header::{AUTHORIZATION, CACHE_CONTROL, CONTENT_TYPE, LINK, RETRY_AFTER},
     },
-    middleware::from_fn,
+    middleware::from_fn_with_state,
     response::{IntoResponse, Response},
 };
-use scrollgate_web::{Code, NoParameters, PREFERENCE_APPLIED, Problem, ProblemBody, Query};
+use scrollgate_web::{Caller, Code, NoParameters, PREFERENCE_APPLIED, Problem, ProblemBody, Query};
 use tower::ServiceExt;
 use tower_http::cors::{AllowOrigin, CorsLayer};
 use utoipa_axum::{router::OpenApiRouter, routes};
@@ -37,7 +37,7 @@ pub fn once_started(routes: &Arc<OnceLock<Routes>>, origins: &[Origin]) -> (Rout
             None => Problem::retry_later("this node is starting").into_response(),
         })
     };
-    let process = complete(process_routes().into());
+    let process = complete(process_routes().into(), Caller::Provider);
     let public = side(|routes| &routes.public);
     let public = if origins.is_empty() { public } else { public.layer(cors(origins)) };
     (public, process.reset_fallback().merge(side(|routes| &routes.private)))
@@ -72,11 +72,14 @@ impl Routes {
                 private.merge(scrollgate_ingest::routes().with_state(Arc::clone(&ingest.intake)));
         }
         private = private.merge(node_routes().with_state(Arc::new(node)));
-        Self { public: complete(public), private: complete(private) }
+        Self {
+            public: complete(public, Caller::Tenant),
+            private: complete(private, Caller::Provider),
+        }
     }
 }
 
-fn complete(router: Router) -> Router {
+fn complete(router: Router, caller: Caller) -> Router {
     let no_route = "this listener has no such route; /feed is on a gateway's public one, \
                     /admin on its private one, and /ingest on an ingest worker's private one";
     router
@@ -84,7 +87,7 @@ fn complete(router: Router) -> Router {
         .method_not_allowed_fallback(async || {
             Code::MethodNotAllowed.because("`Allow` lists this route's methods")
         })
-        .layer(from_fn(scrollgate_web::measure))
+        .layer(from_fn_with_state(caller, scrollgate_web::observe))
 }
 
 pub fn process_routes() -> OpenApiRouter {

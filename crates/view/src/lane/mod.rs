@@ -269,6 +269,7 @@ impl Assembly {
             confirmed_at: self.confirmed_at,
             drained: self.confirmed_at.is_some() && self.held_bytes == 0 && self.waiting.is_empty(),
             short: short.map(|name| (name.clone(), read_to(name))).collect(),
+            mismatched_feeds: 0,
         }
     }
 }

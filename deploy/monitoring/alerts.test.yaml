@@ -1,0 +1,60 @@
+# promtool test rules deploy/monitoring/alerts.test.yaml
+rule_files: [alerts.yaml]
+evaluation_interval: 1m
+
+tests:
+  - name: a healthy deployment is quiet, also through a short hiccup
+    interval: 1m
+    input_series:
+      - {series: 'scrollgate_view_lag_seconds{instance="a",lane="0"}', values: 1x5 40 40 1x20}
+      - {series: 'scrollgate_view_settled{instance="a",lane="0"}', values: 1x5 0 1x20}
+      - {series: 'scrollgate_streams{instance="a"}', values: 0x30}
+      - {series: 'scrollgate_writer_lanes{instance="b"}', values: 1x5 0 1x20}
+      - {series: 'scrollgate_inbox_backlog_batches{lane="0"}', values: 0x5 500 500 0x20}
+      - {series: 'scrollgate_open_transaction_seconds{lane="0"}', values: 0x5 15 0x20}
+      - {series: 'scrollgate_decided_changes_total{outcome="stale"}', values: 0+9x30}
+    promql_expr_test:
+      - expr: count_over_time(ALERTS{alertstate="firing"}[30m])
+        eval_time: 25m
+        exp_samples: []
+
+  - name: all that is late is not wrong
+    interval: 1m
+    input_series:
+      - {series: 'scrollgate_view_lag_seconds{instance="a",lane="0"}', values: 0+60x30}
+      - {series: 'scrollgate_view_settled{instance="a",lane="0"}', values: 0x30}
+      # An ingest worker's copy serves nobody.
+      - {series: 'scrollgate_view_settled{instance="b",lane="0"}', values: 1x30}
+      - {series: 'scrollgate_streams{instance="a"}', values: 0x30}
+      - {series: 'scrollgate_view_mismatched_feeds{lane="0"}', values: 0x30}
+      - {series: 'scrollgate_view_short_partitions{lane="0"}', values: 0x30}
+      - {series: 'scrollgate_inbox_backlog_batches{lane="0"}', values: 0+50x30}
+      - {series: 'scrollgate_open_transaction_seconds{lane="0"}', values: 0+60x30}
+      - {series: 'scrollgate_hint_delay_seconds_bucket{le="5"}', values: 0x30}
+      - {series: 'scrollgate_hint_delay_seconds_bucket{le="+Inf"}', values: 0+9x30}
+      - {series: 'scrollgate_auth_failures_total{service="jwks"}', values: 0+2x30}
+    promql_expr_test:
+      - expr: count by (alertname, kind) (ALERTS{alertstate="firing"})
+        eval_time: 25m
+        exp_samples:
+          - {labels: '{alertname="ScrollgateBacklog",kind="late"}', value: 1}
+          - {labels: '{alertname="ScrollgateCredentialsUnchecked",kind="late"}', value: 1}
+          - {labels: '{alertname="ScrollgateHintsLate",kind="late"}', value: 1}
+          - {labels: '{alertname="ScrollgateLagging",kind="late"}', value: 1}
+          - {labels: '{alertname="ScrollgateLaneUnserved",kind="late"}', value: 1}
+          - {labels: '{alertname="ScrollgateLaneUnwritten",kind="late"}', value: 1}
+          - {labels: '{alertname="ScrollgateTransactionStuck",kind="late"}', value: 1}
+
+  - name: what is wrong fires at once, and is not late
+    interval: 1m
+    input_series:
+      - {series: 'scrollgate_view_lag_seconds{lane="0"}', values: 1x5}
+      - {series: 'scrollgate_view_mismatched_feeds{lane="0"}', values: 0 0 1}
+      - {series: 'scrollgate_view_short_partitions{lane="0"}', values: 0 0 0}
+      - {series: 'scrollgate_decided_changes_total{outcome="rejected"}', values: 0 0 1}
+    promql_expr_test:
+      - expr: count by (alertname, kind) (ALERTS{alertstate="firing"})
+        eval_time: 2m
+        exp_samples:
+          - {labels: '{alertname="ScrollgateChangesRejected",kind="wrong"}', value: 1}
+          - {labels: '{alertname="ScrollgateFeedDamaged",kind="wrong"}', value: 1}

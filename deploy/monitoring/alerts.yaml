@@ -1,0 +1,1 @@
+../../helm/scrollgate/files/alerts.yaml

@@ -1,0 +1,6 @@
+global: {scrape_interval: 15s, evaluation_interval: 15s}
+rule_files: [alerts.yaml]
+scrape_configs:
+  - job_name: scrollgate
+    static_configs:
+      - targets: ["scrollgate:8081"]

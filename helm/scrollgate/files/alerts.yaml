@@ -1,0 +1,70 @@
+groups:
+  # These heal by waiting, or once what is down is back.
+  - name: scrollgate-late
+    rules:
+      - alert: ScrollgateLagging
+        expr: max by (namespace, instance) (scrollgate_view_lag_seconds) > 10
+        for: 5m
+        labels: {severity: warning, kind: late}
+        annotations:
+          summary: "{{ $labels.instance }} is behind the log."
+          runbook_url: docs/runbook.md#scrollgatelagging
+      - alert: ScrollgateLaneUnserved
+        expr: max by (namespace, lane) (scrollgate_view_settled and on (instance) scrollgate_streams) == 0
+        for: 2m
+        labels: {severity: critical, kind: late}
+        annotations:
+          summary: "No gateway can serve lane {{ $labels.lane }}."
+          runbook_url: docs/runbook.md#scrollgatelaneunserved
+      - alert: ScrollgateLaneUnwritten
+        expr: >-
+          count by (namespace) (max by (namespace, lane) (scrollgate_view_settled))
+          > (sum by (namespace) (scrollgate_writer_lanes) or 0 * count by (namespace) (scrollgate_view_settled))
+        for: 2m
+        labels: {severity: critical, kind: late}
+        annotations:
+          summary: Some lanes have no writer.
+          runbook_url: docs/runbook.md#scrollgatelaneunwritten
+      - alert: ScrollgateBacklog
+        expr: max by (namespace, lane) (scrollgate_inbox_backlog_batches) > 100
+        for: 5m
+        labels: {severity: warning, kind: late}
+        annotations:
+          summary: "Changes are queueing for lane {{ $labels.lane }}."
+          runbook_url: docs/runbook.md#scrollgatebacklog
+      - alert: ScrollgateTransactionStuck
+        expr: max by (namespace, lane) (scrollgate_open_transaction_seconds) > 60
+        labels: {severity: critical, kind: late}
+        annotations:
+          summary: "An open transaction is holding up lane {{ $labels.lane }}."
+          runbook_url: docs/runbook.md#scrollgatetransactionstuck
+      - alert: ScrollgateHintsLate
+        expr: histogram_quantile(0.99, sum by (namespace, le) (rate(scrollgate_hint_delay_seconds_bucket[5m]))) > 4
+        for: 10m
+        labels: {severity: warning, kind: late}
+        annotations:
+          summary: Hints are going out late.
+          runbook_url: docs/runbook.md#scrollgatehintslate
+      - alert: ScrollgateCredentialsUnchecked
+        expr: sum by (namespace, service) (rate(scrollgate_auth_failures_total[2m])) > 0
+        for: 5m
+        labels: {severity: warning, kind: late}
+        annotations:
+          summary: "The provider's {{ $labels.service }} endpoint is failing."
+          runbook_url: docs/runbook.md#scrollgatecredentialsunchecked
+
+  # These stay until somebody acts.
+  - name: scrollgate-wrong
+    rules:
+      - alert: ScrollgateFeedDamaged
+        expr: max by (namespace, lane) (scrollgate_view_mismatched_feeds + scrollgate_view_short_partitions) > 0
+        labels: {severity: critical, kind: wrong}
+        annotations:
+          summary: "Feeds of lane {{ $labels.lane }} disagree with their writer, and are withheld."
+          runbook_url: docs/runbook.md#scrollgatefeeddamaged
+      - alert: ScrollgateChangesRejected
+        expr: sum by (namespace) (increase(scrollgate_decided_changes_total{outcome="rejected"}[15m])) > 0
+        labels: {severity: warning, kind: wrong}
+        annotations:
+          summary: Changes were rejected, so feeds may differ from the provider's data.
+          runbook_url: docs/runbook.md#scrollgatechangesrejected

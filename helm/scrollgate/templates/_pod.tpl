@@ -1,0 +1,117 @@
+{{/* Takes the context, with `role` added to it. */}}
+{{- define "scrollgate.pod" -}}
+{{- $own := get .Values .role -}}
+{{- $kafka := .Values.kafka -}}
+{{- $secrets := dict "ca" $kafka.tls.caSecret "client" $kafka.tls.clientSecret "sasl" $kafka.sasl.existingSecret -}}
+metadata:
+  labels:
+    {{- include "scrollgate.labels" . | nindent 4 }}
+    {{- with $own.podLabels }}{{ toYaml . | nindent 4 }}{{ end }}
+  annotations:
+    checksum/config: {{ include "scrollgate.config" . | sha256sum }}
+    {{- with $own.podAnnotations }}{{ toYaml . | nindent 4 }}{{ end }}
+spec:
+  serviceAccountName: {{ default (include "scrollgate.name" .) .Values.serviceAccount.name }}
+  automountServiceAccountToken: false
+  # A Service named scrollgate would add SCROLLGATE_* variables of its own.
+  enableServiceLinks: false
+  terminationGracePeriodSeconds: {{ int .Values.terminationGracePeriodSeconds }}
+  securityContext: {{- toYaml .Values.podSecurityContext | nindent 4 }}
+  {{- with .Values.image.pullSecrets }}
+  imagePullSecrets: {{- toYaml . | nindent 4 }}
+  {{- end }}
+  {{- range $key, $value := pick $own "nodeSelector" "affinity" "tolerations" "priorityClassName" "topologySpreadConstraints" }}
+  {{- if $value }}{{ dict $key $value | toYaml | nindent 2 }}{{ end }}
+  {{- end }}
+  {{- if not $own.topologySpreadConstraints }}
+  topologySpreadConstraints:
+    {{- range list "topology.kubernetes.io/zone" "kubernetes.io/hostname" }}
+    - topologyKey: {{ . }}
+      maxSkew: 1
+      whenUnsatisfiable: ScheduleAnyway
+      labelSelector:
+        matchLabels: {{- include "scrollgate.selector" $ | nindent 10 }}
+    {{- end }}
+  {{- end }}
+  containers:
+    - name: scrollgate
+      image: {{ printf "%s:%s" .Values.image.repository (default .Chart.AppVersion .Values.image.tag) | quote }}
+      imagePullPolicy: {{ .Values.image.pullPolicy }}
+      args:
+        - serve
+        - --roles={{ .role }}
+        - --listen=0.0.0.0:8080
+        - --private-listen=0.0.0.0:8081
+        - --data-dir=/var/lib/scrollgate
+        - --config=/etc/scrollgate/config/scrollgate.toml
+      env:
+        {{- $variables := dict
+          "SCROLLGATE_KAFKA" (join "," $kafka.bootstrapServers)
+          "SCROLLGATE_TOPIC_PREFIX" $kafka.topicPrefix
+          "SCROLLGATE_LANES" (toJson $kafka.lanes)
+          "SCROLLGATE_TENANT_REQUESTS_PER_SECOND" (toJson .Values.quotas.requestsPerSecond)
+          "SCROLLGATE_TENANT_STREAMS" (toJson .Values.quotas.streams)
+          "SCROLLGATE_CORS_ORIGINS" (join "," .Values.corsOrigins)
+          "SCROLLGATE_HINTS_ALLOW_NETWORKS" (join "," .Values.hintsAllowNetworks)
+          "SCROLLGATE_LOG" .Values.log.filter
+          "SCROLLGATE_LOG_FORMAT" .Values.log.format }}
+        {{- if .Values.tracing.endpoint }}
+        {{- $variables = merge $variables (dict
+          "OTEL_EXPORTER_OTLP_ENDPOINT" .Values.tracing.endpoint
+          "OTEL_SERVICE_NAME" (printf "scrollgate-%s" .role)
+          "OTEL_TRACES_SAMPLER" "parentbased_traceidratio"
+          "OTEL_TRACES_SAMPLER_ARG" (toJson .Values.tracing.sampleRatio)) }}
+        {{- end }}
+        {{- range $name, $value := $variables }}
+        {{- if $value }}
+        - {name: {{ $name }}, value: {{ quote $value }}}
+        {{- end }}
+        {{- end }}
+        - name: SCROLLGATE_ADMIN_TOKEN
+          valueFrom:
+            secretKeyRef: {name: {{ quote .Values.auth.existingSecret }}, key: {{ quote .Values.auth.adminTokenKey }}}
+        - name: SCROLLGATE_INGEST_TOKEN
+          valueFrom:
+            secretKeyRef: {name: {{ quote .Values.auth.existingSecret }}, key: {{ quote .Values.auth.ingestTokenKey }}, optional: true}
+        {{- with $own.extraEnv }}{{ toYaml . | nindent 8 }}{{ end }}
+      ports:
+        - {name: public, containerPort: 8080}
+        - {name: private, containerPort: 8081}
+      # /healthz answers from the first moment, so a long rebuild only keeps the pod unready.
+      livenessProbe:
+        httpGet: {path: /healthz, port: private}
+        timeoutSeconds: 5
+        failureThreshold: 6
+      readinessProbe:
+        httpGet: {path: /readyz, port: private}
+        periodSeconds: 3
+        timeoutSeconds: 2
+      lifecycle:
+        preStop:
+          sleep: {seconds: {{ int .Values.preStopSeconds }}}
+      resources: {{- toYaml $own.resources | nindent 8 }}
+      securityContext: {{- toYaml .Values.securityContext | nindent 8 }}
+      volumeMounts:
+        - {name: cache, mountPath: /var/lib/scrollgate}
+        - {name: config, mountPath: /etc/scrollgate/config, readOnly: true}
+        {{- range $name, $secret := $secrets }}
+        {{- if $secret }}
+        - {name: kafka-{{ $name }}, mountPath: /etc/scrollgate/{{ $name }}, readOnly: true}
+        {{- end }}
+        {{- end }}
+        {{- with $own.extraVolumeMounts }}{{ toYaml . | nindent 8 }}{{ end }}
+  volumes:
+    - name: config
+      configMap: {name: {{ include "scrollgate.name" . }}}
+    {{- if not $own.cache.persistent }}
+    - name: cache
+      emptyDir: { {{- with $own.cache.size }}sizeLimit: {{ quote . }}{{ end -}} }
+    {{- end }}
+    {{- range $name, $secret := $secrets }}
+    {{- if $secret }}
+    - name: kafka-{{ $name }}
+      secret: {secretName: {{ quote $secret }}}
+    {{- end }}
+    {{- end }}
+    {{- with $own.extraVolumes }}{{ toYaml . | nindent 4 }}{{ end }}
+{{- end }}

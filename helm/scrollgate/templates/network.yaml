@@ -1,0 +1,53 @@
+{{- $public := printf "%s-public" (include "scrollgate.name" .) }}
+{{- with .Values.ingress }}
+{{- if .enabled }}
+---
+apiVersion: networking.k8s.io/v1
+kind: Ingress
+{{ include "scrollgate.metadata" (merge (pick . "annotations") $) }}
+spec:
+  {{- with .className }}
+  ingressClassName: {{ quote . }}
+  {{- end }}
+  {{- if .tlsSecret }}
+  tls:
+    - {hosts: [{{ quote .host }}], secretName: {{ quote .tlsSecret }}}
+  {{- end }}
+  rules:
+    - host: {{ quote .host }}
+      http:
+        paths:
+          - path: /
+            pathType: Prefix
+            backend:
+              service: {name: {{ $public }}, port: {name: public}}
+{{- end }}
+{{- end }}
+{{- if .Values.httpRoute.enabled }}
+---
+apiVersion: gateway.networking.k8s.io/v1
+kind: HTTPRoute
+{{ include "scrollgate.metadata" . }}
+spec:
+  {{- pick .Values.httpRoute "parentRefs" "hostnames" | toYaml | nindent 2 }}
+  rules:
+    - backendRefs:
+        - {name: {{ $public }}, port: 8080}
+      # A stream has no end.
+      timeouts: {request: 0s}
+{{- end }}
+{{- if .Values.networkPolicy.enabled }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+{{ include "scrollgate.metadata" . }}
+spec:
+  podSelector:
+    matchLabels: {{- include "scrollgate.selector" . | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{port: public}]
+      from: {{ toJson .Values.networkPolicy.publicFrom }}
+    - ports: [{port: private}]
+      from: {{ default (list (dict "podSelector" dict)) .Values.networkPolicy.privateFrom | toJson }}
+{{- end }}

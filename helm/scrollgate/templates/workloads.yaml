@@ -1,0 +1,64 @@
+{{- range $role, $own := pick .Values "ingest" "gateway" }}
+{{- $context := merge (dict "role" $role) $ }}
+{{- $kind := ternary "StatefulSet" "Deployment" $own.cache.persistent }}
+{{- $name := printf "%s-%s" (include "scrollgate.name" $) $role }}
+---
+apiVersion: apps/v1
+kind: {{ $kind }}
+{{ include "scrollgate.metadata" $context }}
+spec:
+  {{- if not $own.autoscaling.enabled }}
+  replicas: {{ int $own.replicas }}
+  {{- end }}
+  selector:
+    matchLabels: {{- include "scrollgate.selector" $context | nindent 6 }}
+  template: {{- include "scrollgate.pod" $context | nindent 4 }}
+  {{- if $own.cache.persistent }}
+  serviceName: {{ $name }}
+  podManagementPolicy: Parallel
+  persistentVolumeClaimRetentionPolicy: {whenDeleted: Delete, whenScaled: Delete}
+  volumeClaimTemplates:
+    - metadata: {name: cache}
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources:
+          requests: {storage: {{ default "20Gi" $own.cache.size | quote }}}
+        {{- with $own.cache.storageClassName }}
+        storageClassName: {{ quote . }}
+        {{- end }}
+  {{- else }}
+  progressDeadlineSeconds: {{ int $.Values.progressDeadlineSeconds }}
+  strategy:
+    rollingUpdate: {maxUnavailable: 0}
+  {{- end }}
+{{- if $own.podDisruptionBudget.enabled }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+{{ include "scrollgate.metadata" $context }}
+spec:
+  maxUnavailable: {{ toJson $own.podDisruptionBudget.maxUnavailable }}
+  # With Kafka down no pod is ready, and that must not block a node's drain.
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{- include "scrollgate.selector" $context | nindent 6 }}
+{{- end }}
+{{- if $own.autoscaling.enabled }}
+---
+apiVersion: autoscaling/v2
+kind: HorizontalPodAutoscaler
+{{ include "scrollgate.metadata" $context }}
+spec:
+  scaleTargetRef: {apiVersion: apps/v1, kind: {{ $kind }}, name: {{ $name }}}
+  minReplicas: {{ int $own.autoscaling.minReplicas }}
+  maxReplicas: {{ int $own.autoscaling.maxReplicas }}
+  metrics:
+    - type: Resource
+      resource:
+        name: cpu
+        target: {type: Utilization, averageUtilization: {{ int $own.autoscaling.targetCPUUtilizationPercentage }}}
+  # A new pod costs a rebuild, so one is not given up lightly.
+  behavior:
+    scaleDown: {stabilizationWindowSeconds: 900}
+{{- end }}
+{{- end }}

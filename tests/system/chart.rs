@@ -1,0 +1,171 @@
+//! The Helm chart, in a real API server.
+
+use std::{fs, path::Path, process::Command};
+
+use data_encoding::BASE64;
+use reqwest::Method;
+use scrollgate_harness::{
+    ADMIN_TOKEN, Call, Ended, INGEST_TOKEN, Kubernetes, Node, Process, Replica, SecuredBroker,
+    assert_mentions, repository,
+};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+const NEEDED: &str = "--set kafka.bootstrapServers=kafka:9092,auth.existingSecret=tokens";
+
+fn helm(mut command: Command, verb: &str, flags: &str) -> Ended {
+    command.args(verb.split(' ')).arg(repository().join("helm/scrollgate"));
+    Process::run(command.args(flags.split(' ')))
+}
+
+fn render(flags: &str) -> Ended {
+    helm(Command::new("helm"), "template scrollgate", flags)
+}
+
+#[test]
+#[ignore = "needs Helm; use tests/run"]
+fn it_passes_lint_and_refuses_what_could_not_work() {
+    helm(Command::new("helm"), "lint --strict", NEEDED).success();
+    render("--set auth.existingSecret=tokens").failure("kafka.bootstrapServers");
+    for (values, cause) in [
+        ("auth.existingSecret=", "auth.existingSecret"),
+        ("gateway.replicaCount=3", "replicaCount"),
+        ("collections.users.histroy=1h", "histroy"),
+        ("kafka.sasl.mechanism=PLAIN", "together"),
+        ("kafka.tls.caSecret=ca", "kafka.tls.enabled"),
+        ("auth.jwt.issuer=me", "jwks_url"),
+        ("terminationGracePeriodSeconds=20", "the drain"),
+        ("ingress.enabled=true", "ingress.host"),
+        ("httpRoute.enabled=true", "parentRefs"),
+        ("ingest.autoscaling.enabled=true,ingest.resources=null", "requests.cpu"),
+    ] {
+        render(&format!("{NEEDED},{values}")).failure(cause);
+    }
+}
+
+/// Stands in for an operator's definition, and takes any content.
+fn definition([group, kind]: [&str; 2]) -> Value {
+    let plural = kind.to_lowercase() + "s";
+    let schema = json!({ "type": "object", "x-kubernetes-preserve-unknown-fields": true });
+    json!({
+        "apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition",
+        "metadata": { "name": format!("{plural}.{group}"), "annotations": { "api-approved.kubernetes.io": "unapproved" } },
+        "spec": {
+            "group": group, "scope": "Namespaced", "names": { "kind": kind, "plural": plural },
+            "versions": [{ "name": "v1", "served": true, "storage": true, "schema": { "openAPIV3Schema": schema } }],
+        },
+    })
+}
+
+/// Does a kubelet's work for a workload's pod, with `root` as its file system and ports of its own.
+fn run_pod(cluster: &Kubernetes, workload: &str, root: &Path) -> Node {
+    let pod = cluster.get(workload)["spec"]["template"]["spec"].take();
+    let list = |value: &Value| value.as_array().unwrap().clone();
+    let text = |value: &Value| value.as_str().unwrap().to_owned();
+    let relocate = |value: &Value| {
+        let paths = ["/etc/scrollgate", "/var/lib/scrollgate"].iter();
+        let moved = paths
+            .fold(text(value), |it, path| it.replace(path, &format!("{}{path}", root.display())));
+        moved.replace("0.0.0.0:8080", "127.0.0.1:0").replace("0.0.0.0:8081", "127.0.0.1:0")
+    };
+    let secret = |name: &Value| cluster.get(&format!("secret/{}", text(name)))["data"].take();
+    let decode =
+        |value: &Value| String::from_utf8(BASE64.decode(text(value).as_bytes()).unwrap()).unwrap();
+
+    let container = &pod["containers"][0];
+    for mount in list(&container["volumeMounts"]) {
+        let directory = relocate(&mount["mountPath"]);
+        fs::create_dir_all(&directory).unwrap();
+        let volume = list(&pod["volumes"]).into_iter().find(|it| it["name"] == mount["name"]);
+        let volume = volume.unwrap_or_default();
+        let (files, content): (_, &dyn Fn(&Value) -> String) =
+            match volume["configMap"]["name"].as_str() {
+                Some(name) => (cluster.get(&format!("configmap/{name}"))["data"].take(), &relocate),
+                None if volume["secret"].is_object() => {
+                    (secret(&volume["secret"]["secretName"]), &decode)
+                }
+                None => continue,
+            };
+        for (name, value) in files.as_object().unwrap() {
+            fs::write(format!("{directory}/{name}"), content(value)).unwrap();
+        }
+    }
+    let node = Node::start(|serve| {
+        assert_eq!(container["args"][0], "serve");
+        serve.env_clear().args(list(&container["args"])[1..].iter().map(relocate));
+        for variable in list(&container["env"]) {
+            let value = match variable["valueFrom"].get("secretKeyRef") {
+                Some(from) => decode(&secret(&from["name"])[text(&from["key"])]),
+                None => text(&variable["value"]),
+            };
+            serve.env(text(&variable["name"]), value);
+        }
+    })
+    .ready();
+    for probe in ["livenessProbe", "readinessProbe"] {
+        assert_eq!(container[probe]["httpGet"]["port"], "private");
+        node.private(Method::GET, &text(&container[probe]["httpGet"]["path"])).expect(200);
+    }
+    node
+}
+
+#[test]
+#[ignore = "needs Kubernetes' programs and Java; use tests/run"]
+fn it_installs_as_restricted_and_what_it_renders_runs() {
+    let (cluster, root) = (Kubernetes::start(), TempDir::new().unwrap());
+    let monitoring = "monitoring.coreos.com";
+    let kinds = [
+        [monitoring, "ServiceMonitor"],
+        [monitoring, "PrometheusRule"],
+        ["gateway.networking.k8s.io", "HTTPRoute"],
+    ];
+    let definitions = json!({ "apiVersion": "v1", "kind": "List", "items": kinds.map(definition) });
+    cluster.apply(&definitions.to_string(), "--server-side").success();
+    let secured = SecuredBroker::start();
+    SecuredBroker::documented_acls().iter().for_each(|acl| secured.grant(acl));
+
+    let guide = fs::read_to_string(repository().join("docs/kubernetes.md")).unwrap();
+    let values = root.path().join("values.yaml");
+    fs::write(&values, guide.split("```").find_map(|block| block.strip_prefix("yaml")).unwrap())
+        .unwrap();
+    let production = format!(
+        "-f {} --set kafka.bootstrapServers={},kafka.lanes=2,kafka.properties.socket\\.send\\.buffer\\.bytes=2097152 \
+         --set httpRoute.enabled=true,httpRoute.parentRefs[0].name=edge,quotas.requestsPerSecond=0",
+        values.display(),
+        secured.sasl_address,
+    );
+    let admit = |flags: &str| {
+        cluster.apply(&render(flags).success(), "--dry-run=server --warnings-as-errors")
+    };
+    admit(NEEDED).success();
+    admit(&production).success();
+    admit(&format!("{NEEDED},securityContext.allowPrivilegeEscalation=true")).failure("restricted");
+
+    for secret in [
+        format!(
+            "scrollgate-tokens --from-literal=admin-token={ADMIN_TOKEN} --from-literal=ingest-token={INGEST_TOKEN}"
+        ),
+        format!("kafka-ca --from-file=ca.crt={}", secured.file("tls.crt").display()),
+        format!("kafka-user --from-file=password={}", secured.file("password").display()),
+    ] {
+        cluster.kubectl(&format!("create secret generic {secret}")).success();
+    }
+    helm(cluster.command("helm"), "install scrollgate", &production).success();
+    for exposure in ["ingress/scrollgate", "httproute/scrollgate"] {
+        let spec = cluster.get(exposure)["spec"].to_string();
+        assert_eq!(
+            (spec.matches("scrollgate-").count(), spec.matches("scrollgate-public").count()),
+            (1, 1)
+        );
+    }
+    assert_mentions(
+        &cluster.get("prometheusrule/scrollgate").to_string(),
+        "example.com/scrollgate/docs/runbook.md#",
+    );
+
+    let worker = run_pod(&cluster, "deployment/scrollgate-ingest", &root.path().join("worker"));
+    let gateway = run_pod(&cluster, "statefulset/scrollgate-gateway", &root.path().join("gateway"));
+    worker.ingest("tenant=acme&collection=invoices&format=objects", r#"{"number":7}"#).expect(200);
+    assert!(Replica::of(&gateway, &gateway.new_key("acme"), "invoices").objects.contains_key("7"));
+    assert!(!(worker.log() + &gateway.log()).contains("WARN"), "{}{}", worker.log(), gateway.log());
+}

@@ -1,0 +1,171 @@
+//! Metrics, alerts, traces and logs.
+
+use std::{collections::BTreeMap, fs, process::Command};
+
+use data_encoding::HEXLOWER;
+use opentelemetry_proto::tonic::{
+    collector::trace::v1::ExportTraceServiceRequest, trace::v1::Span,
+};
+use prost::Message;
+use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
+use reqwest::Method;
+use scrollgate_harness::{
+    Call, Kafka, Mock, Node, PATIENCE, Process, Signal, assert_mentions, eventually, repository,
+    wait_until,
+};
+use serde_json::{Value, json};
+
+use crate::acme::{Acme, upserts};
+
+fn read(path: &str) -> String {
+    fs::read_to_string(repository().join(path)).unwrap()
+}
+
+fn metric_names(text: &str) -> impl Iterator<Item = &str> {
+    let words = text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
+    words.filter(|word| word.starts_with("scrollgate_"))
+}
+
+#[test]
+#[ignore = "needs promtool; use tests/run"]
+fn promtool_accepts_the_metrics_and_every_one_that_is_used_exists() {
+    let acme = Acme::embedded();
+    acme.write(upserts(0..1, 0));
+    let metrics = eventually("the backlog's first measurement", || {
+        let metrics = acme.private(Method::GET, "/metrics").expect(200).text().to_owned();
+        metrics.contains("backlog").then_some(metrics)
+    });
+    assert!(!metrics.contains("acme"));
+    let (alerts, dashboard) =
+        (read("deploy/monitoring/alerts.yaml"), read("deploy/monitoring/dashboard.json"));
+    for used in metric_names(&alerts).chain(metric_names(&dashboard)) {
+        assert!(metric_names(&metrics).any(|name| name == used), "{used} does not exist");
+    }
+    for name in metrics.lines().filter_map(|line| line.strip_prefix("# TYPE scrollgate_")) {
+        assert_mentions(
+            &read("docs/operations.md"),
+            &format!("| `{}", name.split(' ').next().unwrap()),
+        );
+    }
+
+    let directory = tempfile::tempdir().unwrap();
+    let promtool = |words: &str| {
+        let mut command = Command::new("promtool");
+        command.args(words.split(' ')).current_dir(repository().join("deploy/monitoring"));
+        command
+    };
+    fs::write(directory.path().join("metrics"), metrics).unwrap();
+    let metrics = fs::File::open(directory.path().join("metrics")).unwrap();
+    Process::run(promtool("check metrics").stdin(metrics)).success();
+    Process::run(&mut promtool("check config prometheus.yaml")).success();
+    Process::run(&mut promtool("test rules alerts.test.yaml")).success();
+
+    // As rules, so that promtool parses the dashboard's queries.
+    let dashboard: Value =
+        serde_json::from_str(&dashboard.replace("$__rate_interval", "1m")).unwrap();
+    let panels = dashboard["panels"].as_array().unwrap().iter();
+    let targets = panels.filter_map(|panel| panel["targets"].as_array()).flatten().zip(0..);
+    let rules: Value =
+        targets.map(|(it, n)| json!({ "record": format!("r{n}"), "expr": it["expr"] })).collect();
+    let file = directory.path().join("rules");
+    fs::write(&file, json!({ "groups": [{ "name": "dashboard", "rules": rules }] }).to_string())
+        .unwrap();
+    Process::run(promtool("check rules").arg(file)).success();
+}
+
+#[test]
+fn every_alert_links_to_its_entry_in_the_runbook() {
+    let alerts = read("deploy/monitoring/alerts.yaml");
+    for alert in alerts.split("- alert: ").skip(1) {
+        let name = alert.lines().next().unwrap();
+        assert_mentions(alert, &format!("runbook_url: docs/runbook.md#{}\n", name.to_lowercase()));
+        assert_mentions(&read("docs/runbook.md"), &format!("\n### {name}\n"));
+    }
+}
+
+#[test]
+#[ignore = "needs Kafka; use tests/run"]
+fn an_open_transaction_shows_as_late_and_not_as_wrong() {
+    let kafka = Kafka::shared();
+    let acme = Acme::on(kafka.node("ingest,gateway"));
+    let stranger: BaseProducer =
+        kafka.client().set("transactional.id", &kafka.prefix).create().unwrap();
+    stranger.init_transactions(PATIENCE).unwrap();
+    stranger.begin_transaction().unwrap();
+    stranger
+        .send(BaseRecord::to(&kafka.name("feed.users")).partition(2).key("k").payload("v"))
+        .unwrap();
+    stranger.flush(PATIENCE).unwrap();
+    let seconds = || acme.metric(r#"scrollgate_open_transaction_seconds{lane="2"}"#);
+    wait_until("the metric to rise", || seconds() >= 2.0);
+    assert_eq!(acme.metric("scrollgate_view_mismatched_feeds"), 0.0);
+    stranger.abort_transaction(PATIENCE).unwrap();
+    wait_until("the metric to fall", || seconds() == 0.0);
+}
+
+#[test]
+#[ignore = "needs Kafka; use tests/run"]
+fn one_trace_follows_a_change_from_the_provider_to_its_hint() {
+    const TRACE: &str = "4bf92f3577b34da6a3ce929d0e0e4736";
+    const PROVIDERS_SPAN: &str = "00f067aa0ba902b7";
+    let (kafka, collector, receiver) = (Kafka::shared(), Mock::always(200), Mock::always(204));
+    let [worker, gateway] = ["ingest", "gateway"].map(|role| {
+        let node = Node::start(|serve| {
+            serve.env("OTEL_EXPORTER_OTLP_ENDPOINT", collector.url("")).env("no_proxy", "*");
+            serve.env("OTEL_BSP_SCHEDULE_DELAY", "100");
+            kafka.configure(serve.env("SCROLLGATE_HINTS_ALLOW_NETWORKS", "127.0.0.1/32"), role);
+        });
+        node.ready()
+    });
+    let acme = Acme::on(gateway);
+    let hints = acme.admin(Method::POST, "/tenants/acme/hints");
+    hints.json(&json!({ "url": receiver.url("/") })).expect(201);
+    receiver.request(0);
+
+    let traceparent = format!("00-{TRACE}-{PROVIDERS_SPAN}-01");
+    acme.users("").header("traceparent", &traceparent).expect(200);
+    let post = worker.ingest("tenant=acme&collection=users", upserts(0..3, 0).to_string());
+    post.header("traceparent", &traceparent).expect(200);
+    let spans: BTreeMap<String, Vec<Span>> = eventually("the trace's spans", || {
+        let exports = collector.received().into_iter();
+        let exports = exports.map(|it| ExportTraceServiceRequest::decode(it.body).unwrap());
+        let scopes = exports.flat_map(|it| it.resource_spans).flat_map(|it| it.scope_spans);
+        let mut by_parent = BTreeMap::<_, Vec<_>>::new();
+        for span in
+            scopes.flat_map(|it| it.spans).filter(|it| HEXLOWER.encode(&it.trace_id) == TRACE)
+        {
+            by_parent.entry(HEXLOWER.encode(&span.parent_span_id)).or_default().push(span);
+        }
+        Some(by_parent).filter(|found| found.len() == 4)
+    });
+    let mut parents = vec![PROVIDERS_SPAN.to_owned()];
+    for name in ["request", "decide", "apply", "hint"] {
+        let children: Vec<_> = parents.iter().filter_map(|id| spans.get(id)).flatten().collect();
+        // Each node applies the change. A tenant cannot add to the provider's trace.
+        assert!(children.len() == 1 || name == "apply", "{spans:#?}");
+        assert!(children.iter().all(|span| span.name == name), "{spans:#?}");
+        parents = children.iter().map(|span| HEXLOWER.encode(&span.span_id)).collect();
+    }
+}
+
+#[test]
+fn json_logs_have_request_ids_and_no_urls() {
+    let acme = Acme::on(
+        Node::start(|serve| {
+            serve.arg("--log-format=json").env("SCROLLGATE_LOG", "info,scrollgate::requests=debug");
+        })
+        .ready(),
+    );
+    let given = acme.users("").header("x-request-id", r#"theirs "1""#).expect(200);
+    assert_eq!(given.header("x-request-id"), Some(r#"theirs "1""#));
+    let made = acme.users("?cursor=oops").expect(400);
+    let log = acme.stop(Signal::SIGTERM).stderr;
+    let lines: Vec<Value> = log.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    for reply in [given, made] {
+        let line = lines
+            .iter()
+            .find(|line| line["span"]["request_id"].as_str() == reply.header("x-request-id"));
+        assert_eq!(line.unwrap()["span"]["http.response.status_code"], reply.status);
+    }
+    assert!(!log.contains("oops") && !log.contains("acme"), "{log}");
+}
