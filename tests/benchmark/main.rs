@@ -21,6 +21,7 @@ fn main() {
     let kafka = Kafka::at(broker.address());
     let start = |role| {
         let node = Node::start(|serve| {
+            serve.env_remove("SCROLLGATE_RETENTION_INTERVAL");
             serve.env("SCROLLGATE_HINTS_ALLOW_NETWORKS", "127.0.0.1/32");
             kafka.configure(serve.env("SCROLLGATE_LANES", LANES.to_string()), role);
         });

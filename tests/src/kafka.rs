@@ -109,11 +109,12 @@ impl Kafka {
     }
 
     /// Has the cleaner compact the topic soon after each write. Its `history` must be short too.
-    pub fn compact_eagerly(&self, topic: &str) {
+    pub fn compact_eagerly(&self, topic: &str, more: &[(&str, &str)]) {
         let (name, kept) = (self.name(topic), self.settings(topic));
         let alter = AlterConfig::new(ResourceSpecifier::Topic(&name));
         let alter = kept.iter().fold(alter, |alter, (setting, value)| alter.set(setting, value));
         let alter = alter.set("segment.ms", "100").set("min.cleanable.dirty.ratio", "0");
+        let alter = more.iter().fold(alter, |alter, (setting, value)| alter.set(setting, value));
         block_on(self.admin.alter_configs([&alter], &AdminOptions::new())).unwrap();
         wait_until("the new settings", || self.settings(topic).contains_key("segment.ms"));
     }

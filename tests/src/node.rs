@@ -43,6 +43,7 @@ impl Node {
             ("SCROLLGATE_LISTEN", "127.0.0.1:0"),
             ("SCROLLGATE_PRIVATE_LISTEN", "127.0.0.1:0"),
             ("SCROLLGATE_LANES", "4"),
+            ("SCROLLGATE_RETENTION_INTERVAL", "300ms"),
             ("SCROLLGATE_ADMIN_TOKEN", ADMIN_TOKEN),
             ("SCROLLGATE_INGEST_TOKEN", INGEST_TOKEN),
         ]);

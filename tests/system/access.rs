@@ -34,6 +34,11 @@ const TABLE: &str = "
     private GET    /admin/collections                     401  401  401   401   401     401     401    200
     private GET    /admin/collections/{name}              401  401  401   401   401     401     401    200
     private PUT    /admin/collections/{name}              401  401  401   401   401     401     401    200
+    private DELETE /admin/collections/{name}              401  401  401   401   401     401     401    409+
+    private GET    /admin/damage                          401  401  401   401   401     401     401    200
+    private GET    /admin/export                          401  401  401   401   401     401     401    200+
+    private POST   /admin/import                          401  401  401   401   401     401     401    400
+    private POST   /admin/ingest                          401  401  401   401   401     401     401    200
     private GET    /admin/rejects                         401  401  401   401   401     401     401    200
     private GET    /admin/tenants                         401  401  401   401   401     401     401    200+
     private GET    /admin/tenants/{tenant}/feed           401  401  401   401   401     401     401    200+
@@ -46,6 +51,9 @@ const TABLE: &str = "
     private POST   /admin/tenants/{tenant}/hints          401  401  401   401   401     401     401    201+
     private GET    /admin/tenants/{tenant}/hints          401  401  401   401   401     401     401    200+
     private DELETE /admin/tenants/{tenant}/hints/{id}     401  401  401   401   401     401     401    204
+    private PUT    /admin/tenants/{tenant}/feed/{collection}/state 401 401 401 401 401  401     401    400
+    private DELETE /admin/tenants/{tenant}/feed/{collection} 401 401 401  401   401     401     401    202
+    private DELETE /admin/tenants/{tenant}                401  401  401   401   401     401     401    202
 ";
 
 /// For each column, a key, a JWT and a forwarded token, where it has such.
@@ -121,7 +129,7 @@ fn every_route_answers_every_credential_as_the_table_says() {
                 if path.ends_with("/hints") { request.json(&endpoint(own_path)) } else { request };
             let reply = request.reply();
             // The quote and the slash tell the tenant from the examples in the OpenAPI document.
-            let marks = ["acme\"", "/acme", checksum.as_str().unwrap()];
+            let marks = ["acme\"", "of \\\"acme", "/acme", checksum.as_str().unwrap()];
             let shows = marks.iter().any(|mark| reply.text().contains(mark));
             let found = format!("{}{}", reply.status, if shows { "+" } else { "" });
             assert_eq!(found, *cell, "{method} {path} with {token}: {}", reply.text());

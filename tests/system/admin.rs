@@ -80,14 +80,14 @@ fn history_is_the_topics_compaction_lag() {
 }
 
 #[test]
-fn bad_and_unsupported_settings_are_refused_by_name() {
+fn bad_settings_are_refused_by_name() {
     let acme = Acme::embedded();
     for (body, detail) in [
         (r#"{"history":"soon"}"#, "history"),
         (r#"{"histroy":"1h"}"#, "histroy"),
         (r#"{"id_field":""}"#, "id_field"),
-        (r#"{"loading":true}"#, "loading"),
-        (r#"{"tombstone_retention":"30d"}"#, "tombstone_retention"),
+        (r#"{"loading":"yes"}"#, "loading"),
+        (r#"{"tombstone_retention":"119m"}"#, "at least twice history"),
         ("[]", "JSON object"),
     ] {
         let request = acme.admin(Method::PUT, "/collections/new").body(body);
@@ -97,7 +97,7 @@ fn bad_and_unsupported_settings_are_refused_by_name() {
     acme.admin(Method::GET, "/collections/new").problem(404, "not_found", "no such collection");
     for (body, detail) in [
         (r#"{"expires_at":"tomorrow"}"#, "RFC 3339"),
-        (r#"{"history_from":"2026-03-01T00:00:00Z"}"#, "history_from"),
+        (r#"{"history_from":"yesterday"}"#, "history_from"),
     ] {
         let request = acme.admin(Method::POST, "/tenants/acme/keys").body(body);
         request.problem(400, "invalid_request", detail);

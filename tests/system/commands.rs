@@ -23,9 +23,10 @@ fn the_demos_curl_lines_work_and_it_leaves_nothing_behind() {
             Command::new("sh").args(["-c", &format!("exec {line}")]).env("no_proxy", "*"),
         )
     };
-    let [page, stream, write] = lines.collect::<Vec<_>>().try_into().unwrap();
+    let [page, stream, account, write] = lines.collect::<Vec<_>>().try_into().unwrap();
 
     assert_mentions(&shell(page).wait().success(), r#""operation":"checkpoint""#);
+    assert_mentions(&shell(account).wait().success(), r#""collection":"subscriptions""#);
     let mut stream = shell(stream);
     stream.until("live changes", |curl| {
         (curl.stdout().matches("checkpoint").count() > 1).then_some(())

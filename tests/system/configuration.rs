@@ -57,7 +57,10 @@ fn bad_and_unsupported_settings_stop_the_start() {
         ("roles = \"reader\"", "neither ingest nor gateway"),
         ("kafka = \"\"", "kafka is empty"),
         ("topic_prefix = \"a b\"", "topic_prefix"),
-        ("[collections.users]\nloading = true", "collections.users: loading"),
+        (
+            "[collections.users]\nhistory = '2h'\ntombstone_retention = '3h'",
+            "collections.users: tombstone_retention",
+        ),
         ("cors_origins = \"app.example.com\"", "is not an origin"),
         ("hints_allow_networks = [\"10.0.0.0\"]", "is not a CIDR range"),
         ("[auth.jwt]\njwks_url = \"http://127.0.0.1:1\"", "missing field `issuer`"),

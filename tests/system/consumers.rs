@@ -23,7 +23,7 @@ fn start((program, file): (&str, &str), url: &str, key: &str) -> Process {
 #[test]
 fn the_page_shows_the_files_that_are_tested() {
     let read = |path: &str| fs::read_to_string(repository().join("docs").join(path)).unwrap();
-    for (_, file) in CONSUMERS {
+    for file in CONSUMERS.map(|(_, file)| file).into_iter().chain(["load.py"]) {
         assert_mentions(&read("consumers.md"), &read(&format!("consumers/{file}")));
     }
 }
@@ -51,6 +51,11 @@ fn they_verify_awkward_objects_and_follow_changes() {
         consumer.until("a checkpoint", |it| it.stdout().find("verified 1500 objects"));
         acme.write(json!({ "operation": "delete", "object_id": 0 }));
         consumer.until("the delete", |it| it.stdout().find("verified 1499 objects"));
+
+        crate::emptying::empty(&acme);
+        acme.write(upserts(0..10, 0));
+        let ended = consumer.wait().failure("");
+        assert!(ended.stdout.ends_with("verified 1499 objects\n"), "{ended:?}");
     }
 }
 

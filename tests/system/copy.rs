@@ -50,8 +50,12 @@ impl Copy {
 
     /// `mirror` or `verify`, with its flags.
     pub fn command(&self, words: &str) -> Command {
+        self.command_for("users", words)
+    }
+
+    pub fn command_for(&self, feed: &str, words: &str) -> Command {
         let mut command = scrollgate();
-        command.args(words.split(' ')).arg(self.acme.public_url() + "/feed/users");
+        command.args(words.split(' ')).arg(self.acme.public_url() + "/feed/" + feed);
         command.args(["--into", &self.database.target(), "--json"]);
         command.env("SCROLLGATE_KEY", &self.acme.key);
         command

@@ -169,3 +169,18 @@ fn an_event_source_reads_from_a_listed_page_and_its_token_reaches_no_log() {
     let log = acme.stop(Signal::SIGTERM).stderr;
     assert!(!log.contains(&jwt) && !log.contains(&session));
 }
+
+#[test]
+fn history_from_can_come_with_a_jwt_or_from_the_forward_endpoint() {
+    let provider = Provider::start(|_| {});
+    (0..2).for_each(|round| _ = provider.acme.write(upserts(0..1, round)));
+    let lines = |token: String| provider.acme.feed(&token, "/users").expect(200).lines().len();
+    assert_eq!(lines(provider.signer.token(json!({}))), 3);
+    for from in [json!(in_seconds(60)), json!(now() + 60)] {
+        assert_eq!(lines(provider.signer.token(json!({ "history_from": from }))), 2);
+    }
+    assert_eq!(
+        lines(provider.session(json!({ "tenant": "acme", "history_from": in_seconds(60) }))),
+        2
+    );
+}

@@ -1,10 +1,15 @@
 //! Kafka's own data going missing or wrong. It must show, and must spare other feeds.
 
 use reqwest::Method;
-use scrollgate_harness::{Call, Kafka, RawRecord, Replica, Signal, eventually, wait_until};
+use scrollgate_harness::{
+    ADMIN_TOKEN, Browser, Call, Kafka, RawRecord, Replica, Signal, eventually, wait_until,
+};
 use serde_json::{Value, json};
 
-use crate::acme::{Acme, upserts};
+use crate::{
+    acme::{Acme, upserts},
+    emptying::{empty, finish_loading},
+};
 
 fn wait_for_410(acme: &Acme, replica: &Replica) {
     wait_until("410", || {
@@ -61,12 +66,12 @@ fn a_gateway_that_was_away_notices_a_recreated_topic() {
 
 #[test]
 #[ignore = "needs Kafka; use tests/run"]
-fn a_feed_that_lost_a_record_is_withheld_and_its_neighbours_are_served() {
+fn a_feed_that_lost_a_record_is_quarantined_until_it_is_sent_again() {
     let kafka = Kafka::shared();
     let acme = Acme::on(kafka.node("ingest,gateway"));
     let shorten = acme.admin(Method::PUT, "/collections/users?confirm=true");
     shorten.json(&json!({ "history": "0s" })).expect(200);
-    kafka.compact_eagerly("feed.users");
+    kafka.compact_eagerly("feed.users", &[]);
     acme.write(upserts(0..3, 0));
 
     // A plain consumer can read the records, and a tombstone has the cleaner remove one.
@@ -94,13 +99,36 @@ fn a_feed_that_lost_a_record_is_withheld_and_its_neighbours_are_served() {
     assert_eq!(acme.metric("scrollgate_view_mismatched_feeds"), 0.0);
     acme.wipe();
     acme.users("").problem(503, "unavailable", "disagrees");
-    assert_eq!(acme.metric("scrollgate_view_mismatched_feeds"), 1.0);
+    wait_until("the alarm", || acme.metric("scrollgate_view_mismatched_feeds") == 1.0);
+    let evidence = || acme.admin(Method::GET, "/damage").expect(200).json()["damage"][0].take();
+    let found = evidence();
+    let facts = json!([
+        found["tenant"],
+        found["state"],
+        found["recorded"]["count"],
+        found["found"]["count"]
+    ]);
+    assert_eq!(facts, json!(["acme", "quarantined", 3, 2]));
+    assert_eq!(acme.feed(&acme.key, "").expect(200).json()["feeds"][0]["damaged"], true);
+    let browser = Browser::start();
+    browser.open(&(acme.private_url() + "/console"));
+    browser.type_into("//input", &format!("{ADMIN_TOKEN}\n"));
+    browser.until("/1 damaged[^]*acme\\s+users\\s+quarantined/.test(document.body.innerText)");
     let refusal = acme.post("", upserts(7..8, 0).to_string()).expect(409).json();
     assert_eq!(refusal["rejected"][0]["code"], "feed_damaged");
     for tenant in 0..40 {
         let replica = Replica::of(&acme, &acme.new_key(&tenant.to_string()), "users");
         assert_eq!(replica.objects["1"]["round"], round);
     }
+
+    empty(&acme);
+    acme.write(upserts(0..3, 0));
+    finish_loading(&acme);
+    assert_eq!(acme.replica().objects.len(), 3);
+    assert_eq!((&evidence()["state"], &evidence()["found"]), (&"ended".into(), &found["found"]));
+    wait_until("the alarm's end", || acme.metric("scrollgate_view_mismatched_feeds") == 0.0);
+    acme.wipe();
+    assert_eq!(acme.replica().objects.len(), 3);
 }
 
 #[test]
@@ -123,6 +151,20 @@ fn another_programs_records_block_nothing() {
         acme.admin(Method::GET, "/rejects").expect(200).json()["rejects"].get(3).cloned()
     });
     assert_eq!(reject["code"], "malformed_record");
+}
+
+#[test]
+#[ignore = "needs Kafka; use tests/run"]
+fn a_copy_of_an_older_record_is_skipped() {
+    let kafka = Kafka::shared();
+    let acme = Acme::on(kafka.node("ingest,gateway"));
+    (0..2).for_each(|round| _ = acme.write(upserts(0..2, round)));
+    let mut replica = acme.replica();
+    kafka.produce("feed.users", &kafka.records("feed.users")[0]);
+    write_until_decided(&acme, &upserts(2..3, 0));
+    acme.wipe();
+    replica.sync(&acme, &acme.key, "users");
+    assert_eq!(replica.changes_read, 5);
 }
 
 #[test]

@@ -22,8 +22,10 @@ macro_rules! on_both_logs {
 }
 
 mod access;
+mod account;
 mod acme;
 mod admin;
+mod backup;
 mod bodies;
 mod chart;
 mod client;
@@ -35,6 +37,7 @@ mod consumers;
 mod copy;
 mod credentials;
 mod damage;
+mod emptying;
 mod hints;
 mod lifecycle;
 mod mirror;
@@ -45,6 +48,8 @@ mod proxy;
 mod quotas;
 mod reading;
 mod reconcile;
+mod references;
+mod retention;
 mod secured;
 mod streams;
 mod telemetry;

@@ -13,8 +13,10 @@ fn a_node_cut_off_from_kafka_certifies_nothing_and_recovers_by_itself() {
     acme.write(upserts(0..3, 0));
     let (mut replica, mut stream) = (acme.replica(), acme.stream("").open());
 
+    let first = acme.users("?limit=1").expect(200);
+
     broker.kill();
-    let page = acme.users("").expect(200);
+    let page = acme.users(&first.next().unwrap().replace("limit=1", "limit=9")).expect(200);
     assert!(page.next().is_some() && !page.text().contains("checkpoint"), "{}", page.text());
     acme.users(page.next().unwrap()).problem(503, "unavailable", "caught up");
     acme.feed("sgk_maybe_new", "/users").expect(503);

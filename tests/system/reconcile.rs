@@ -2,9 +2,7 @@
 
 use std::{fs, process::Command};
 
-use scrollgate_harness::{
-    Call, Ended, Kafka, Node, Process, RawRecord, Replica, assert_mentions, scrollgate,
-};
+use scrollgate_harness::{Call, Ended, Kafka, Node, Process, RawRecord, Replica, scrollgate};
 use serde_json::{Value, json};
 
 use crate::{
@@ -42,9 +40,7 @@ fn what_was_never_sent_is_found_and_repaired_with_the_roles_apart() {
 
     let expected = json!([["new"], ["1"], ["2"]]);
     assert_eq!(ids(reconcile(&acme, &export, &since, &[]), 1), expected);
-    assert_mentions(&reconcile(&acme, &export, &since, &["--repair"]).stderr, "--ingest-url");
-    let repair = ["--repair", "--ingest-url", &worker.private_url()];
-    assert_eq!(ids(reconcile(&acme, &export, &since, &repair), 0), expected);
+    assert_eq!(ids(reconcile(&acme, &export, &since, &["--repair"]), 0), expected);
     replica.sync(&acme, &acme.key, "users");
     assert_eq!(replica.objects, truth);
 }

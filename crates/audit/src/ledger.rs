@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use scrollgate_log::{
     Entry, Lane, Offset,
-    format::{FeedRecord, Mark, Stamp},
+    format::{Event, FeedRecord, Incarnation, Mark, Stamp},
     lane_of,
 };
 use serde::{Deserialize, de::IgnoredAny};
@@ -23,7 +23,8 @@ struct Line<'a> {
 
 #[derive(Default)]
 struct Feed {
-    digests: HashMap<String, u128>,
+    /// Each with its lane sequence.
+    digests: HashMap<String, (u64, u128)>,
     /// The count and checksum in its last record.
     recorded: (u64, u128),
 }
@@ -40,7 +41,7 @@ pub struct Ledger {
     collection: String,
     lane: Lane,
     lanes: Lane,
-    feeds: BTreeMap<String, Feed>,
+    feeds: BTreeMap<(String, Incarnation), Feed>,
     last: Option<(Stamp, Origin)>,
     has_gap: bool,
     findings: Vec<Finding>,
@@ -68,26 +69,36 @@ impl Ledger {
         };
         let stamp = record.stamp;
         let last = self.last.as_ref().map(|(last, _)| *last);
-        if last
-            .is_some_and(|last| last.generation != stamp.generation || last.number >= stamp.number)
-        {
+        let step = u64::from(!matches!(record.event, Event::Tombstone { .. }));
+        if last.is_some_and(|last| {
+            last.generation != stamp.generation || last.number + step > stamp.number
+        }) {
             return self.find(origin, "the record is out of its writer's order");
         } else if lane_of(&record.tenant, self.lanes) != self.lane {
             return self.find(origin, "the record is in another lane than its tenant");
         }
-        self.has_gap |= stamp.number != last.map_or(0, |last| last.number) + 1;
+        self.has_gap |= stamp.number != last.map_or(0, |last| last.number) + step;
 
-        let digest = recompute(&record).unwrap_or_else(|fault| {
+        let digest = recompute(&record).unwrap_or_else(|(fault, recorded)| {
             self.find(origin.clone(), fault);
             // So that one bad record is one finding.
-            record.state.digest().map(|digest| digest.0)
+            recorded
         });
-        let feed = self.feeds.entry(record.tenant.to_string()).or_default();
+        let feed = self.feeds.entry((record.tenant.to_string(), record.incarnation)).or_default();
+        match (&record.event, digest) {
+            (Event::Change { id, .. }, Some(digest)) => {
+                _ = feed.digests.insert(id.to_string(), (stamp.lane_sequence, digest))
+            }
+            (Event::Change { id, .. }, None) => _ = feed.digests.remove(&**id),
+            (Event::Horizon(horizon), _) => {
+                feed.digests.retain(|_, (at, _)| *at > horizon.emptied_at)
+            }
+            (Event::Tombstone { id }, _) => {
+                feed.digests.remove(&**id);
+                return;
+            }
+        }
         feed.recorded = (stamp.tally.count, stamp.tally.checksum.0);
-        match digest {
-            Some(digest) => feed.digests.insert(record.id.to_string(), digest),
-            None => feed.digests.remove(&*record.id),
-        };
         self.last = Some((stamp, origin));
     }
 
@@ -107,9 +118,10 @@ impl Ledger {
         } else if after.filter(is_ours).map_or(0, |mark| mark.number) < number {
             self.find(origin.unwrap_or_default(), "no transaction of the writer names the record");
         }
-        for (tenant, Feed { digests, recorded }) in std::mem::take(&mut self.feeds) {
+        for ((tenant, _), Feed { digests, recorded }) in std::mem::take(&mut self.feeds) {
             let count = digests.len() as u64;
-            let checksum = digests.into_values().fold(0, u128::wrapping_add);
+            let checksum =
+                digests.into_values().map(|(_, digest)| digest).fold(0, u128::wrapping_add);
             if (count, checksum) != recorded {
                 let detail = format!(
                     "the log holds {count} objects with checksum {checksum:032x}, \
@@ -124,19 +136,22 @@ impl Ledger {
     }
 }
 
-/// The digest of the line's object, if the line agrees with the rest of its record.
-fn recompute(record: &FeedRecord) -> Result<Option<u128>, &'static str> {
-    let line: Line = serde_json::from_slice(&record.line).or(Err("the value is not a change"))?;
-    if line.object_id != *record.id || line.sequence != record.stamp.sequence {
-        return Err("the value is another change than its key and header say");
+/// The digest of a change's object, if its line agrees with the rest of its record. Otherwise the
+/// fault, and the digest that was recorded.
+fn recompute(record: &FeedRecord) -> Result<Option<u128>, (&'static str, Option<u128>)> {
+    let Event::Change { id, state, line, .. } = &record.event else { return Ok(None) };
+    let recorded = state.digest().map(|digest| digest.0);
+    let line: Line =
+        serde_json::from_slice(line).or(Err(("the value is not a change", recorded)))?;
+    if line.object_id != **id || line.sequence != record.stamp.sequence {
+        return Err(("the value is another change than its key and header say", recorded));
     }
     let digest = match (line.operation, line.object) {
         ("upsert", Some(object)) => digest::of(&line.object_id, object.get()).map(Some).ok(),
         ("delete", None) => Some(None),
         _ => None,
     };
-    let recorded = record.state.digest().map(|digest| digest.0);
     digest
         .filter(|digest| *digest == recorded)
-        .ok_or("the object does not have its recorded digest")
+        .ok_or(("the object does not have its recorded digest", recorded))
 }

@@ -45,7 +45,9 @@ pub fn audit(log: &dyn Archive, on_records: &dyn Fn(usize)) -> Result<Report> {
     let (mut report, mut collections) = (Report::default(), BTreeSet::new());
     Scan::new(log, Topic::Control.partition(0)).read_to_end(|entries| {
         let keys = entries.iter().filter_map(|entry| str::from_utf8(&entry.record.key).ok());
-        collections.extend(keys.filter_map(|key| key.strip_prefix("collection/")?.parse().ok()));
+        collections.extend(
+            keys.filter_map(|key| key.strip_prefix("collection/")?.split_once('/')?.0.parse().ok()),
+        );
     })?;
     for lane in 0..log.lanes() {
         let mut positions =

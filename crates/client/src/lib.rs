@@ -60,7 +60,7 @@ pub struct Feed {
 }
 
 impl Feed {
-    /// `url` ends in `/feed/{collection}`. A `cursor` in its query is left out.
+    /// `url` ends in `/feed/{collection}`, or in `/feed/_all` for the whole account. A `cursor` in its query is left out.
     pub fn new(url: &str, key: &str) -> Result<Self, Error> {
         let is_http = |url: &Url| ["http", "https"].contains(&url.scheme());
         let url = Url::parse(url).ok().filter(is_http);
@@ -98,6 +98,15 @@ impl Feed {
     /// The last segment of the URL's path.
     pub fn collection(&self) -> &str {
         self.url.path().rsplit('/').next().unwrap_or_default()
+    }
+
+    /// One collection's own feed, beside this one. An account has no digests but its collections'.
+    #[must_use]
+    pub fn sibling(&self, collection: &str) -> Self {
+        let mut feed = self.clone();
+        feed.url.path_segments_mut().expect("an HTTP URL has a path").pop().push(collection);
+        feed.url.set_query(None);
+        feed
     }
 
     /// Every line after `cursor`, as it commits. It ends only with an error.

@@ -1,3 +1,5 @@
+use std::collections::BTreeMap;
+
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
@@ -33,6 +35,8 @@ pub enum Event {
     },
     /// The count and checksum of the live objects.
     Checkpoint(Tally),
+    /// The same for each of an account's collections. One that is not listed is empty.
+    AccountCheckpoint(BTreeMap<String, Tally>),
     /// An operation of a later version. Save its cursor, and go on.
     Unknown,
 }
@@ -41,6 +45,8 @@ pub enum Event {
 #[derive(Debug, Clone, Deserialize)]
 #[non_exhaustive]
 pub struct Change {
+    /// Only on the lines of an account.
+    pub collection: Option<String>,
     /// Identifies the object within its feed.
     pub object_id: String,
     /// Numbers the feed's changes from 1.
@@ -62,18 +68,43 @@ impl Line {
             cursor: String,
             operation: String,
             object: Option<Box<RawValue>>,
+            feeds: Option<Vec<Listed>>,
         }
-        let Head { cursor, operation, object } = serde_json::from_str(&text)?;
+        #[derive(Deserialize)]
+        struct Listed {
+            collection: String,
+            #[serde(flatten)]
+            tally: Tally,
+        }
+        let Head { cursor, operation, object, feeds } = serde_json::from_str(&text)?;
         let event = match (operation.as_str(), object) {
             ("upsert", Some(object)) => {
                 Event::Upsert { change: serde_json::from_str(&text)?, object }
             }
             ("upsert", None) => return Err(Error::Malformed("an upsert has no object".into())),
             ("delete", _) => Event::Delete { change: serde_json::from_str(&text)? },
-            ("checkpoint", _) => Event::Checkpoint(serde_json::from_str(&text)?),
+            ("checkpoint", _) => match feeds {
+                Some(feeds) => Event::AccountCheckpoint(
+                    feeds.into_iter().map(|it| (it.collection, it.tally)).collect(),
+                ),
+                None => Event::Checkpoint(serde_json::from_str(&text)?),
+            },
             _ => Event::Unknown,
         };
         Ok(Self { cursor, event, text })
+    }
+
+    /// Whether it is the checkpoint of a feed or of an account.
+    pub fn is_checkpoint(&self) -> bool {
+        matches!(self.event, Event::Checkpoint(_) | Event::AccountCheckpoint(_))
+    }
+
+    /// The collection that a line of an account changes.
+    pub fn collection(&self) -> Option<&str> {
+        match &self.event {
+            Event::Upsert { change, .. } | Event::Delete { change } => change.collection.as_deref(),
+            _ => None,
+        }
     }
 
     /// The id that the line changes, and its object's text unless it is deleted.

@@ -6,7 +6,7 @@ use std::{
 use futures_util::{Stream, StreamExt, stream};
 
 use crate::{
-    Error, Event, Feed, Line,
+    Error, Feed, Line,
     response::{Backoff, Response},
 };
 
@@ -25,9 +25,9 @@ impl Lines {
         let lines = stream::unfold(Some(reader), async |reader| {
             let mut reader = reader?;
             let line = reader.next().await;
-            let goes_on = line.as_ref().is_ok_and(|line| {
-                reader.mode == Mode::Stream || !matches!(line.event, Event::Checkpoint(_))
-            });
+            let goes_on = line
+                .as_ref()
+                .is_ok_and(|line| reader.mode == Mode::Stream || !line.is_checkpoint());
             Some((line, goes_on.then_some(reader)))
         });
         Self(Box::pin(lines.fuse()))

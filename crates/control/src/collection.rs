@@ -1,4 +1,4 @@
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, ops::Deref, sync::Arc};
 
 use scrollgate_log::format::Incarnation;
 use scrollgate_protocol::{CollectionName, Period};
@@ -6,7 +6,58 @@ use serde::{Deserialize, Serialize};
 
 const ID_FIELD_BYTES: usize = 256;
 
-pub type Collections = Arc<BTreeMap<CollectionName, Arc<Collection>>>;
+/// Any change makes a new one, so comparing pointers tells whether there was a change.
+pub type Collections = Arc<Catalog>;
+
+/// The live collections by name, and what has been removed.
+#[derive(Debug, Clone, Default)]
+pub struct Catalog {
+    live: BTreeMap<CollectionName, Arc<Collection>>,
+    /// Each name's last removed incarnation.
+    removed: BTreeMap<CollectionName, Incarnation>,
+}
+
+impl Deref for Catalog {
+    type Target = BTreeMap<CollectionName, Arc<Collection>>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.live
+    }
+}
+
+impl Catalog {
+    pub fn is_removed(&self, name: &str, incarnation: Incarnation) -> bool {
+        self.removed.get(name).is_some_and(|&removed| incarnation <= removed)
+    }
+
+    /// Neither live nor removed means that this copy of control is behind.
+    pub fn knows(&self, name: &str, incarnation: Incarnation) -> bool {
+        self.live(name, incarnation).is_some() || self.is_removed(name, incarnation)
+    }
+
+    pub fn live(&self, name: &str, incarnation: Incarnation) -> Option<&Arc<Collection>> {
+        self.live.get(name).filter(|collection| collection.incarnation == incarnation)
+    }
+
+    /// The names that were removed, and not made again.
+    pub fn vacant(&self) -> impl Iterator<Item = &CollectionName> {
+        self.removed.keys().filter(|name| !self.live.contains_key(*name))
+    }
+
+    pub fn put(&mut self, collection: Collection) {
+        if !self.is_removed(&collection.name, collection.incarnation) {
+            self.remove(&collection.name, collection.incarnation - 1);
+            self.live.insert(collection.name.clone(), collection.into());
+        }
+    }
+
+    pub fn remove(&mut self, name: &CollectionName, incarnation: Incarnation) {
+        if incarnation > 0 && !self.is_removed(name, incarnation) {
+            self.removed.insert(name.clone(), incarnation);
+            self.live.remove(name);
+        }
+    }
+}
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Collection {
@@ -15,6 +66,7 @@ pub struct Collection {
     pub id_field: String,
     pub history: Period,
     pub tombstone_retention: Period,
+    pub loading: bool,
 }
 
 /// Settings that are left out stay as they are.
@@ -26,10 +78,10 @@ pub struct Settings {
     /// Such as `90s`, `30d` or `forever`. A new collection has `1h`.
     #[schema(value_type = Option<String>)]
     pub history: Option<Period>,
-    /// Only `forever` in this version.
+    /// At least twice `history`. A new collection has `forever`.
     #[schema(value_type = Option<String>)]
     pub tombstone_retention: Option<Period>,
-    /// Only `false` in this version.
+    /// While it is set, tenants get 503 for all of the collection's feeds.
     pub loading: Option<bool>,
 }
 
@@ -38,60 +90,67 @@ pub struct Settings {
 pub enum Shortening {
     Refuse,
     Confirmed,
-    /// Keep the longer one: a pod with an old configuration must not undo anything.
+    /// Keep the longer one, and `loading` as it is: a pod with an old file must not undo anything.
     Skip,
+}
+
+fn check_durations(history: &Period, retention: &Period) -> Result<(), String> {
+    if retention.duration() < history.duration().saturating_mul(2) {
+        let found = format!("it would be {retention}, with a history of {history}");
+        return Err(format!("tombstone_retention must be at least twice history, but {found}"));
+    }
+    Ok(())
 }
 
 impl Settings {
     /// Refuses what no collection can have.
     pub fn check(&self) -> Result<(), String> {
-        if self.loading == Some(true) {
-            return Err("loading is not supported by this version; leave it out".into());
-        }
-        if self.tombstone_retention.as_ref().is_some_and(|period| *period != Period::forever()) {
-            return Err(
-                r#"this version keeps deletes for good, so tombstone_retention must be "forever""#
-                    .into(),
-            );
-        }
         if self.id_field.as_ref().is_some_and(|field| !(1..=ID_FIELD_BYTES).contains(&field.len()))
         {
             return Err(format!("id_field must be 1 to {ID_FIELD_BYTES} bytes"));
         }
-        Ok(())
+        let both = self.history.as_ref().zip(self.tombstone_retention.as_ref());
+        both.map_or(Ok(()), |(history, retention)| check_durations(history, retention))
     }
 
-    pub(crate) fn apply(
+    /// The collection as it would be with these settings.
+    pub fn apply(
         self,
         name: &CollectionName,
-        old: Option<&Collection>,
+        catalog: &Catalog,
         shortening: Shortening,
     ) -> Result<Collection, String> {
         self.check()?;
+        let old = catalog.get(name).map(Arc::as_ref);
         let mut new = old.cloned().unwrap_or_else(|| Collection {
             name: name.clone(),
-            incarnation: 1,
+            incarnation: catalog.removed.get(name).unwrap_or(&0) + 1,
             id_field: "id".into(),
             history: Period::hours(1),
             tombstone_retention: Period::forever(),
+            loading: false,
         });
-        if let Some(id_field) = self.id_field {
-            new.id_field = id_field;
+        new.id_field = self.id_field.unwrap_or(new.id_field);
+        if old.is_none() || shortening != Shortening::Skip {
+            new.loading = self.loading.unwrap_or(new.loading);
         }
-        if let Some(history) = self.history {
-            let shorter = old.is_some() && history.duration() < new.history.duration();
+        for (setting, wanted, current) in [
+            ("history", self.history, &mut new.history),
+            ("tombstone_retention", self.tombstone_retention, &mut new.tombstone_retention),
+        ] {
+            let Some(wanted) = wanted else { continue };
+            let is_shorter = old.is_some() && wanted.duration() < current.duration();
             match shortening {
-                Shortening::Refuse if shorter => {
+                Shortening::Refuse if is_shorter => {
                     return Err(format!(
-                        "shortening history from {} to {history} destroys older changes; \
-                         repeat the call with ?confirm=true",
-                        new.history
+                        "shortening {setting} from {current} to {wanted} destroys data; \
+                         repeat the call with ?confirm=true"
                     ));
                 }
-                Shortening::Skip if shorter => {}
-                _ => new.history = history,
+                Shortening::Skip if is_shorter => {}
+                _ => *current = wanted,
             }
         }
-        Ok(new)
+        check_durations(&new.history, &new.tombstone_retention).map(|()| new)
     }
 }

@@ -12,12 +12,20 @@ pub struct Grant {
     pub tenant: Tenant,
     pub collections: Scope,
     pub expires_at: Option<Timestamp>,
+    /// Older changes are shown only while they are the latest for their id.
+    pub history_from: Option<Timestamp>,
     pub revoked: CancellationToken,
 }
 
 impl Grant {
     pub fn unlimited(tenant: Tenant) -> Self {
-        Self { tenant, collections: None, expires_at: None, revoked: CancellationToken::new() }
+        Self {
+            tenant,
+            collections: None,
+            expires_at: None,
+            history_from: None,
+            revoked: CancellationToken::new(),
+        }
     }
 
     pub fn may_read(&self, collection: &str) -> bool {

@@ -27,6 +27,7 @@ pub struct KeyTerms {
     pub label: Option<String>,
     pub collections: Scope,
     pub expires_at: Option<Timestamp>,
+    pub history_from: Option<Timestamp>,
 }
 
 impl Key {
@@ -58,8 +59,9 @@ pub struct LiveKey {
 
 impl From<Key> for LiveKey {
     fn from(key: Key) -> Self {
-        let KeyTerms { collections, expires_at, .. } = key.terms.clone();
-        let grant = Grant { collections, expires_at, ..Grant::unlimited(key.tenant.clone()) };
+        let KeyTerms { collections, expires_at, history_from, .. } = key.terms.clone();
+        let grant =
+            Grant { collections, expires_at, history_from, ..Grant::unlimited(key.tenant.clone()) };
         Self { key, grant: grant.into() }
     }
 }

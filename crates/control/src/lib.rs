@@ -2,13 +2,14 @@
 //!
 //! The topic has no compare-and-set, so its records are safe in any order.
 
+pub mod backup;
 mod collection;
 mod endpoint;
 mod grant;
 mod key;
 mod state;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use parking_lot::RwLock;
 use scrollgate_log::{Background, Log, News, NotFresh, Record, Tail, Topic};
@@ -16,7 +17,7 @@ use scrollgate_protocol::{CollectionName, Tenant, Timestamp, limits};
 use secrecy::SecretString;
 use tokio::sync::Mutex;
 
-pub use collection::{Collection, Collections, Settings, Shortening};
+pub use collection::{Catalog, Collection, Collections, Settings, Shortening};
 pub use endpoint::{Endpoint, EndpointId, EndpointTerms, HintBody};
 pub use grant::{Grant, Scope};
 pub use key::{Key, KeyTerms, LiveKey};
@@ -105,7 +106,7 @@ impl Control {
             let limit = limits::COLLECTIONS;
             return Err(Error::Invalid(format!("the limit of {limit} collections is reached")));
         }
-        let new = settings.apply(name, old, shortening).map_err(Error::Invalid)?;
+        let new = settings.apply(name, &collections, shortening).map_err(Error::Invalid)?;
         // In this order the topic never keeps less than control promises.
         let history = new.history.duration();
         self.log.keep_history(name, history).await?;
@@ -114,6 +115,46 @@ impl Control {
             self.log.set_history(name, history).await?;
         }
         Ok(new)
+    }
+
+    /// The writers then empty its feeds.
+    pub async fn remove_collection(
+        &self,
+        Collection { name, incarnation, .. }: &Collection,
+    ) -> Result<(), Error> {
+        let _turn = self.changing_settings.lock().await;
+        self.record(Fact::Removal { name: name.clone(), incarnation: *incarnation }.to_record())
+            .await?;
+        if let Err(error) = self.log.set_history(name, Duration::ZERO).await {
+            tracing::warn!(%error, "the removed collection's records stay for its history");
+        }
+        Ok(())
+    }
+
+    /// Takes a key of another deployment, unless it has been revoked here.
+    pub async fn adopt_key(&self, key: Key) -> Result<(), Error> {
+        self.record(Fact::Key(key).to_record()).await
+    }
+
+    pub async fn adopt_endpoint(&self, endpoint: Endpoint) -> Result<(), Error> {
+        self.record(Fact::Endpoint(endpoint).to_record()).await
+    }
+
+    /// Those of every tenant that are not revoked, as this process knows them now.
+    pub fn all_keys(&self) -> Vec<Arc<LiveKey>> {
+        self.state.read().keys_by_hash.values().cloned().collect()
+    }
+
+    /// Revokes the tenant's keys, removes its endpoints, and lets go of their records.
+    pub async fn forget_tenant(&self, tenant: &Tenant) -> Result<(), Error> {
+        for live in self.keys(tenant).await? {
+            self.revoke_key(tenant, &live.key.id).await?;
+            self.record(Record::tombstone(Fact::Key(live.key.clone()).to_record().key)).await?;
+        }
+        for endpoint in self.all_endpoints(|owner| owner == tenant) {
+            self.remove_endpoint(&endpoint.name()).await?;
+        }
+        Ok(())
     }
 
     /// Gives the key and its secret, which is stored nowhere.

@@ -4,8 +4,11 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use foldhash::{HashMap, HashSet};
 use parking_lot::RwLock;
-use scrollgate_log::{Entry, News, Partition, Record, Sink, format};
-use scrollgate_protocol::Tenant;
+use scrollgate_log::{
+    Entry, News, Partition, Record, Sink,
+    format::{self, Incarnation},
+};
+use scrollgate_protocol::{CollectionName, Tenant};
 use serde::{Deserialize, Serialize};
 
 use crate::{Collection, Collections, Endpoint, EndpointId, Key, LiveKey};
@@ -22,12 +25,18 @@ pub enum Fact {
         id: String,
     },
     Endpoint(Endpoint),
+    Removal {
+        name: CollectionName,
+        incarnation: Incarnation,
+    },
 }
 
 impl Fact {
     pub fn to_record(&self) -> Record {
         let key = match self {
-            Self::Collection(collection) => format!("collection/{}", collection.name),
+            // With the incarnation, so that no late record of an old one can replace a new one's.
+            Self::Collection(it) => format!("collection/{}/{}", it.name, it.incarnation),
+            Self::Removal { name, incarnation } => format!("removal/{name}/{incarnation}"),
             Self::Key(key) => format!("key/{}", key.id),
             Self::Revocation { id, .. } => format!("revocation/{id}"),
             Self::Endpoint(endpoint) => endpoint.name().to_record_key(),
@@ -65,9 +74,9 @@ impl State {
 
     fn apply(&mut self, fact: Fact) {
         match fact {
-            Fact::Collection(collection) => {
-                Arc::make_mut(&mut self.collections)
-                    .insert(collection.name.clone(), collection.into());
+            Fact::Collection(collection) => Arc::make_mut(&mut self.collections).put(collection),
+            Fact::Removal { name, incarnation } => {
+                Arc::make_mut(&mut self.collections).remove(&name, incarnation)
             }
             Fact::Key(key) if self.ever_had(&key.tenant, &key.id) => {}
             Fact::Key(key) => {
@@ -101,7 +110,9 @@ impl Sink for Keeper {
             let endpoint = EndpointId::from_record_key(&entry.record.key);
             if let (Some(endpoint), None) = (&endpoint, &entry.record.value) {
                 self.state.write().remove_endpoint(endpoint);
-            } else if let Some(fact) = entry.read(format::from_json_record) {
+            } else if entry.record.value.is_some()
+                && let Some(fact) = entry.read(format::from_json_record)
+            {
                 self.state.write().apply(fact);
                 self.new_endpoints.tell(endpoint.map(|endpoint| (endpoint, ())));
             }
@@ -122,7 +133,7 @@ mod tests {
     use super::*;
     use crate::{EndpointTerms, HintBody, KeyTerms};
 
-    fn facts() -> [Fact; 4] {
+    fn facts() -> [Fact; 5] {
         let (tenant, id): (Tenant, _) = ("acme".parse().unwrap(), String::from("key_1"));
         let collection = Collection {
             name: "users".parse().unwrap(),
@@ -130,11 +141,13 @@ mod tests {
             id_field: "id".into(),
             history: Period::hours(1),
             tombstone_retention: Period::forever(),
+            loading: true,
         };
         let terms = KeyTerms {
             label: Some("CRM".into()),
             collections: Some([collection.name.clone()].into()),
             expires_at: Some(Timestamp(2000)),
+            history_from: Some(Timestamp(500)),
         };
         let (hash, created_at) = ("ab".into(), Timestamp(1000));
         let key = Key { id: id.clone(), tenant: tenant.clone(), hash, created_at, terms };
@@ -151,7 +164,14 @@ mod tests {
             },
         };
         let revocation = Fact::Revocation { tenant, id };
-        [Fact::Collection(collection), Fact::Key(key), revocation, Fact::Endpoint(endpoint)]
+        let removal = Fact::Removal { name: collection.name.clone(), incarnation: 1 };
+        [
+            Fact::Collection(collection),
+            Fact::Key(key),
+            revocation,
+            Fact::Endpoint(endpoint),
+            removal,
+        ]
     }
 
     #[test]
@@ -166,8 +186,20 @@ mod tests {
     }
 
     #[test]
+    fn the_newest_incarnation_wins_in_any_order() {
+        let [Fact::Collection(first), .., removal] = facts() else { unreachable!() };
+        let second = Collection { incarnation: 2, ..first.clone() };
+        let facts = [Fact::Collection(first), removal, Fact::Collection(second)];
+        for order in [[0, 1, 2], [0, 2, 1], [1, 0, 2], [1, 2, 0], [2, 0, 1], [2, 1, 0]] {
+            let mut state = State::default();
+            order.into_iter().for_each(|index| state.apply(facts[index].clone()));
+            assert!(state.collections.live("users", 2).is_some(), "{order:?}");
+        }
+    }
+
+    #[test]
     fn a_revocation_wins_in_any_order() {
-        let [_, key, revocation, _] = facts();
+        let [_, key, revocation, ..] = facts();
         for order in [[&key, &revocation, &key], [&revocation, &key, &key]] {
             let mut state = State::default();
             order.into_iter().for_each(|fact| state.apply(fact.clone()));

@@ -1,6 +1,6 @@
 // Lanes, throughput and collections.
 
-import { badge, card, make, number, table } from "./dom.js";
+import { badge, card, link, make, number, table, time } from "./dom.js";
 
 /** @typedef {{lane: number, sequence: number | null, lag_seconds: number | null, settled: boolean, damaged: number}} Lane */
 /** @typedef {{lanes: Lane[], node: string, served_changes: number, streams: number, at: number}} Reading */
@@ -56,6 +56,21 @@ function figures({ lanes, streams }, latest) {
   ];
 }
 
+/** @param {any[]} damage */
+function evidence(damage) {
+  const sum = (/** @type {{count: number, checksum: string} | null} */ it) => make("code", it ? `${it.count} · ${it.checksum}` : "");
+  const rows = damage.map(({ tenant, ...it }) => [
+    tenant ? link(tenant, "tenant", { tenant, collection: it.collection }) : `all of lane ${it.lane}`,
+    it.collection,
+    badge(it.state === "ended" ? "good" : "wrong", it.state),
+    it.found_at ? time(it.found_at) : "",
+    sum(it.recorded),
+    sum(it.found),
+  ]);
+  const headings = ["Tenant", "Collection", "State", "Found (UTC)", "The writer's checkpoint", "The objects add up to"];
+  return card("Damage", make("small.faint", "To end a quarantine, empty the feed and send it again."), table(headings, rows, ""));
+}
+
 /** @param {import("./api.js").Api} api */
 export async function overview(api) {
   const [summary, chart, lanes, collections] = [make("div.figures"), make("div"), make("div"), make("div")];
@@ -72,6 +87,13 @@ export async function overview(api) {
     chart.replaceChildren(plot(history));
     lanes.replaceChildren(table(["Lane", "Changes", "Lag", "Integrity"], now.lanes.map(laneRow), ""));
   });
+  const damaged = Object.assign(make("div"), { hidden: true });
+  api.repeat(async () => {
+    const { damage } = await api.json("damage");
+    const fresh = evidence(damage);
+    damaged.hidden = !damage.length;
+    if (!fresh.isEqualNode(damaged.firstChild)) damaged.replaceChildren(fresh);
+  });
   // Apart from the lanes, which must show even while the log is out of reach.
   api.repeat(async () => {
     /** @type {Record<string, string>[]} */
@@ -80,5 +102,5 @@ export async function overview(api) {
     collections.replaceChildren(table(["Name", "Id field", "History", "Deletes kept"], rows, "None yet. Make one with `scrollgate collection put`."));
   });
   const aside = make("small.faint", "Lag heals by waiting. Damage does not.");
-  return [summary, make("div.columns", make("div.stack", chart, card("Collections", "", collections)), card("Lanes", aside, lanes))];
+  return [summary, damaged, make("div.columns", make("div.stack", chart, card("Collections", "", collections)), card("Lanes", aside, lanes))];
 }

@@ -96,9 +96,9 @@ export async function tenant(api, parameters) {
   api.repeat(async () => {
     /** @type {any[]} */
     const all = (await api.json(`${path}/feed`)).feeds;
-    const rows = all.map(({ collection, count, checksum }) => [
+    const rows = all.map(({ collection, count, checksum, loading, damaged }) => [
       link(collection, "tenant", { tenant: name, collection }),
-      checksum ? number(count) : badge("late", "loading"),
+      damaged ? badge("wrong", "damaged") : make("span", number(count), " ", loading ? badge("late", "loading") : ""),
       make("code", checksum ?? ""),
     ]);
     const fresh = table(["Collection", "Objects", "Checksum"], rows, "There are no collections.");

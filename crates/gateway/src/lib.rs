@@ -17,9 +17,10 @@ use std::{
 };
 
 use ipnet::IpNet;
-use scrollgate_control::{Collection, Control};
+use scrollgate_control::{Collection, Collections, Control};
 use scrollgate_hints::Hints;
-use scrollgate_log::{Background, Error};
+use scrollgate_log::{Background, Error, Log, NotFresh, Proof};
+use scrollgate_protocol::Tenant;
 use scrollgate_view::{Services, View};
 use scrollgate_web::{Code, Problem, Tokens};
 use tokio_util::sync::CancellationToken;
@@ -42,6 +43,7 @@ pub struct Settings {
 }
 
 pub struct Gateway {
+    log: Arc<dyn Log>,
     control: Arc<Control>,
     view: Arc<View>,
     tokens: Arc<Tokens>,
@@ -65,7 +67,7 @@ impl Gateway {
         background: &Background,
     ) -> scrollgate_log::Result<Arc<Self>> {
         LazyLock::force(&metrics::METRICS);
-        let Services { log, control, view } = services.clone();
+        let Services { log, control, view, .. } = services.clone();
         Ok(Arc::new(Self {
             quotas: Quotas::start(&settings, background),
             hints: Hints::start(services, &settings.hint_networks, background)?,
@@ -73,6 +75,7 @@ impl Gateway {
             doorman: Doorman::start(&control, settings.auth, background)
                 .map_err(|error| Error::unavailable("set up TLS", error))?,
             tokens: settings.tokens,
+            log,
             control,
             view,
             draining,
@@ -86,8 +89,34 @@ impl Gateway {
         name: &str,
     ) -> Result<Arc<Collection>, Problem> {
         let found = if access.may_read(name) { self.control.collection(name).await? } else { None };
-        found.ok_or_else(|| {
-            Code::NotFound.because("there is no such collection for you; `GET /feed` lists them")
-        })
+        found.ok_or_else(no_collection)
     }
+
+    /// With control too, because a collection may have been removed or set loading a moment ago.
+    async fn catch_up(&self, tenant: &Tenant, proof: Proof) -> Result<(), NotFresh> {
+        let lane = self.view.catch_up(self.view.lane_of(tenant), proof);
+        tokio::try_join!(self.control.catch_up(), lane).map(drop)
+    }
+
+    async fn catch_up_everywhere(&self) -> Result<(), NotFresh> {
+        let lanes = (0..self.view.lanes()).map(|lane| self.view.catch_up(lane, Proof::Watermark));
+        tokio::try_join!(self.control.catch_up(), futures_util::future::try_join_all(lanes))
+            .map(drop)
+    }
+
+    /// Gives collections that stood the same before and after catching up, so that one which is not
+    /// loading has all of its changes in the view.
+    async fn fresh_collections(&self, tenant: &Tenant) -> Result<Collections, NotFresh> {
+        loop {
+            let before = self.control.collections();
+            self.catch_up(tenant, Proof::Watermark).await?;
+            if Arc::ptr_eq(&before, &self.control.collections()) {
+                return Ok(before);
+            }
+        }
+    }
+}
+
+fn no_collection() -> Problem {
+    Code::NotFound.because("there is no such collection for you; `GET /feed` lists them")
 }

@@ -1,4 +1,4 @@
-//! Chores: measuring the lanes, trimming the inbox, and keeping the feed topics' settings right.
+//! Chores: measuring the lanes, trimming and compacting the log, and keeping the feed topics' settings right.
 
 use std::{
     collections::BTreeMap,
@@ -27,7 +27,7 @@ pub async fn run(services: Services, lanes: Arc<Lanes>) {
         let mut trimmed = BTreeMap::new();
         loop {
             report(trim_inbox(&services, &lanes, &mut trimmed).await);
-            tokio::time::sleep(TRIM_EVERY).await;
+            tokio::time::sleep(TRIM_EVERY.min(services.retention_interval)).await;
         }
     };
     let check = async {
@@ -38,7 +38,13 @@ pub async fn run(services: Services, lanes: Arc<Lanes>) {
             }
         }
     };
-    tokio::join!(measure, trim, check);
+    let compact = async {
+        loop {
+            report(compact_feeds(&services).await);
+            tokio::time::sleep(services.retention_interval).await;
+        }
+    };
+    tokio::join!(measure, trim, check, compact);
 }
 
 fn report(chore: Result<(), Failure>) {
@@ -105,6 +111,16 @@ async fn trim_inbox(
             services.log.trim_inbox(lane, offset).await?;
             trimmed.insert(lane, offset);
         }
+    }
+    Ok(())
+}
+
+async fn compact_feeds(Services { log, control, .. }: &Services) -> Result<(), Failure> {
+    let collections = control.collections();
+    for name in collections.keys().chain(collections.vacant()) {
+        // Looked up afresh, because the round can be long.
+        let history = control.collections().get(name).map(|known| known.history.duration());
+        log.compact(name, history.unwrap_or_default()).await?;
     }
     Ok(())
 }

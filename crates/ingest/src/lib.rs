@@ -12,27 +12,25 @@ use std::sync::{Arc, LazyLock};
 
 use scrollgate_log::Background;
 use scrollgate_view::Services;
-use scrollgate_web::Tokens;
 
-pub use intake::{Intake, routes};
+pub use intake::{Intake, admin_routes, routes};
 use lanes::Lanes;
 
 pub struct Ingest {
-    pub intake: Arc<Intake>,
     lanes: Arc<Lanes>,
 }
 
 impl Ingest {
     pub async fn start(
         services: Services,
-        tokens: Arc<Tokens>,
+        intake: &Intake,
         background: &Background,
     ) -> scrollgate_log::Result<Self> {
         LazyLock::force(&metrics::METRICS);
-        let intake = Intake::start(services.clone(), tokens, background).await?.into();
+        intake.receipts().await?;
         let lanes = Lanes::start(services.clone(), background);
         background.task("janitor", janitor::run(services, Arc::clone(&lanes)));
-        Ok(Self { intake, lanes })
+        Ok(Self { lanes })
     }
 
     /// Whether this worker has started on its share of the lanes, and is not stuck on any.

@@ -109,6 +109,12 @@ pub trait Log: Send + Sync {
     /// Like [`Log::keep_history`], but also lets go of a longer history.
     async fn set_history(&self, collection: &CollectionName, history: Duration) -> Result<()>;
 
+    /// Removes the collection's superseded records that are older than `history`, where the log has
+    /// no cleaner of its own.
+    async fn compact(&self, _collection: &CollectionName, _history: Duration) -> Result<()> {
+        Ok(())
+    }
+
     /// Removes a lane's inbox records below `offset`.
     async fn trim_inbox(&self, lane: Lane, offset: Offset) -> Result<()>;
 

@@ -22,8 +22,10 @@ impl<T, V> Default for News<T, V> {
 impl<T: Eq + Hash, V> News<T, V> {
     pub fn tell(&self, items: impl IntoIterator<Item = (T, V)>) {
         if let Some(unread) = &mut *self.unread.lock() {
-            items.into_iter().for_each(|(item, value)| _ = unread.entry(item).or_insert(value));
-            self.arrived.notify_one();
+            for (item, value) in items {
+                unread.entry(item).or_insert(value);
+                self.arrived.notify_one();
+            }
         }
     }
 

@@ -23,7 +23,7 @@ fn stored<T: PartialEq + Debug>(
         _ => HEXLOWER.encode(bytes),
     };
     let Record { key, value, header } = record;
-    let [key, header, value] = [key, header, value.unwrap()].map(|bytes| spell(&bytes));
+    let [key, header, value] = [key, header, value.unwrap_or_default()].map(|bytes| spell(&bytes));
     format!("key: {key}\nheader: {header}\nvalue: {value}")
 }
 
@@ -41,31 +41,51 @@ fn inbox_batch() {
         traceparent: Some("00-ab".into()),
         changes: changes.into_iter().map(|change| Queued { incarnation: 1, change }).collect(),
     };
-    insta::assert_snapshot!(stored(&batch, batch.to_record(), Batch::from_record));
+    insta::assert_snapshot!(stored(
+        &Order::Batch(batch.clone()),
+        batch.to_record(),
+        Order::from_record
+    ));
+}
+
+#[test]
+fn inbox_commands() {
+    let users = || "users".parse().unwrap();
+    let all = [Action::Empty(users(), 2), Action::SetLoading(users(), 2, true), Action::Erase].map(
+        |action| {
+            let command = Command { id: BatchId(9), tenant: "acme".parse().unwrap(), action };
+            stored(&Order::Command(command.clone()), command.to_record(), Order::from_record)
+        },
+    );
+    insta::assert_snapshot!(all.join("\n\n"));
 }
 
 #[test]
 fn feed_record() {
     let tally = Tally { count: 5, checksum: Digest(6) };
-    let record = FeedRecord {
-        tenant: "acme".parse().unwrap(),
-        incarnation: 1,
-        id: "u\"1".parse().unwrap(),
-        stamp: Stamp { generation: 1, number: 2, lane_sequence: 3, sequence: 4, time: TIME, tally },
-        state: ObjectState {
-            content: Some(Content { digest: Digest(7), fingerprint: Digest(8) }),
-            version: Some(Version::Integer(9)),
-            revision: 10,
-        },
-        traceparent: None,
-        line: r#"{"operation":"upsert"}"#.into(),
+    let stamp =
+        Stamp { generation: 1, number: 2, lane_sequence: 3, sequence: 4, time: TIME, tally };
+    let state = ObjectState {
+        content: Some(Content { digest: Digest(7), fingerprint: Digest(8) }),
+        version: Some(Version::Integer(9)),
+        revision: 10,
     };
-    insta::assert_snapshot!(stored(&record, record.clone().into_record(), FeedRecord::from_record));
+    let (id, line) = (|| "u\"1".parse().unwrap(), r#"{"operation":"upsert","object":{}}"#.into());
+    let events = [
+        Event::Change { id: id(), state, traceparent: None, line },
+        Event::Horizon(Horizon { emptied_at: 1, purged_to: 2, loading: true }),
+        Event::Tombstone { id: id() },
+    ];
+    let all = events.map(|event| {
+        let record = FeedRecord { tenant: "acme".parse().unwrap(), incarnation: 1, stamp, event };
+        stored(&record, record.clone().into_record(), FeedRecord::from_record)
+    });
+    insta::assert_snapshot!(all.join("\n\n"));
 }
 
 #[test]
 fn position() {
-    let mark = Mark { incarnation: 1, generation: 5, number: 6 };
+    let mark = Mark { generation: 5, number: 6 };
     let position = Position {
         generation: 1,
         sequence: 2,

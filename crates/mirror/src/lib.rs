@@ -1,4 +1,4 @@
-//! A tenant's copy of a feed, as a table in SQLite or PostgreSQL: keeping it, rebuilding it,
+//! A tenant's copy of a feed or of its whole account, as tables in SQLite or PostgreSQL: keeping it, rebuilding it,
 //! verifying it and repairing it.
 //!
 //! Every call blocks, and needs a tokio runtime that runs elsewhere.
@@ -6,6 +6,7 @@
 pub mod compare;
 mod database;
 mod rebuild;
+mod rows;
 mod sync;
 mod table;
 mod verify;
@@ -16,6 +17,7 @@ use scrollgate_client::{Error, Feed, Line, Lines};
 
 pub use database::Target;
 pub use rebuild::Mirror;
+pub use rows::Tallies;
 pub use verify::verify;
 
 /// The copy is known to differ from its feed, as opposed to any failure to find out.
@@ -29,6 +31,11 @@ fn wait<T>(future: impl Future<Output = T>) -> T {
 
 fn next_line(lines: &mut Lines) -> Result<Option<Line>, Error> {
     wait(lines.next()).transpose()
+}
+
+/// How reports name an object. In an account that takes its collection too.
+fn label(collection: Option<&str>, id: &str) -> String {
+    collection.map_or_else(|| id.into(), |collection| format!("{collection}/{id}"))
 }
 
 /// Counts on standard error, if that is a terminal.
@@ -49,7 +56,7 @@ fn check_owner(feed: &Feed, cursor: &str) -> Result<bool> {
         Ok(_) => Ok(false),
         Err(Error::Expired(_)) => Ok(true),
         Err(Error::Refused(problem)) if problem.code == "invalid_cursor" => bail!(
-            "the table {} is a copy of another feed; use that feed's key, or another database",
+            "{} in this database is a copy of another feed; use that feed's key, or another database",
             feed.collection()
         ),
         Err(error) => Err(error.into()),

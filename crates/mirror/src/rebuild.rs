@@ -4,10 +4,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 use scrollgate_client::{Error, Feed};
-use scrollgate_protocol::Tally;
 
 use crate::{
-    Differs, Target, check_owner,
+    Differs, Tallies, Target, check_owner,
     compare::{Report, Suspects},
     database::Intent,
     sync::Replica,
@@ -38,24 +37,24 @@ impl Mirror {
     }
 
     /// Brings the table to a checkpoint, and gives that. With a report if it had to be rebuilt.
-    pub fn catch_up(&mut self) -> Result<(Tally, Option<Report>)> {
+    pub fn catch_up(&mut self) -> Result<(Tallies, Option<Report>)> {
         let cursor = self.tables.cursor(Slot::Live)?.unwrap_or_default();
         let caught_up = check_owner(&self.feed, &cursor).and_then(|_| {
             let mut live = Replica::open(&mut self.tables, Slot::Live)?;
             live.catch_up(&mut self.tables, &self.feed)?;
-            Ok((self.live.insert(live).tally, None))
+            Ok((self.live.insert(live).tallies.clone(), None))
         });
         caught_up.or_else(|error| self.recover(error).map(|(tally, report)| (tally, Some(report))))
     }
 
     /// Goes on after [`Self::catch_up`] or [`Self::rebuild`], and returns only after a rebuild.
-    pub fn follow(&mut self) -> Result<(Tally, Report)> {
+    pub fn follow(&mut self) -> Result<(Tallies, Report)> {
         let mut live = self.live.take().expect("the table has been caught up");
         let error = live.follow(&mut self.tables, &self.feed).expect_err("a stream has no end");
         self.recover(error)
     }
 
-    fn recover(&mut self, error: anyhow::Error) -> Result<(Tally, Report)> {
+    fn recover(&mut self, error: anyhow::Error) -> Result<(Tallies, Report)> {
         self.count_expiry(error)?;
         self.rebuild_unless(|new, old| 2 * new < old)
     }
@@ -76,24 +75,25 @@ impl Mirror {
     }
 
     /// Says how the old table differed.
-    pub fn rebuild(&mut self) -> Result<(Tally, Report)> {
+    pub fn rebuild(&mut self) -> Result<(Tallies, Report)> {
         self.rebuild_unless(|_, _| false)
     }
 
-    fn rebuild_unless(&mut self, is_suspect: fn(u64, u64) -> bool) -> Result<(Tally, Report)> {
+    fn rebuild_unless(&mut self, is_suspect: fn(u64, u64) -> bool) -> Result<(Tallies, Report)> {
         let old_cursor = self.tables.cursor(Slot::Live)?.unwrap_or_default();
         let has_expired = check_owner(&self.feed, &old_cursor)?;
         if old_cursor.is_empty() {
             self.live = Some(Replica::open(&mut self.tables, Slot::Live)?);
         }
         let next = self.build_next()?;
-        let old_count = self.tables.count(Slot::Live)?;
-        if is_suspect(next.tally.count, old_count) {
-            bail!(Differs(format!(
-                "the cursor has expired, and the feed now has {} objects where the table has \
-                 {old_count}; the table is left as it is, and --rebuild confirms the switch",
-                next.tally.count
-            )));
+        for (table, old) in self.tables.counts(Slot::Live)? {
+            let new = next.tallies.get(&table).map_or(0, |tally| tally.count);
+            if is_suspect(new, old) {
+                bail!(Differs(format!(
+                    "the cursor has expired, and the feed now has {new} objects where the table \
+                     {table} has {old}; all is left as it is, and --rebuild confirms the switch"
+                )));
+            }
         }
         let suspects = Suspects::new()?;
         self.tables.differences(Slot::Next, &mut |id, how| suspects.add(id, how.parse()?))?;
@@ -101,8 +101,8 @@ impl Mirror {
             suspects.excuse_changes(&self.feed, &old_cursor)?;
         }
         self.tables.transaction(Intent::Write, switch)?;
-        let live = self.live.insert(next.into_live());
-        Ok((live.tally, suspects.report()?))
+        let live = self.live.insert(next.into_live(&mut self.tables)?);
+        Ok((live.tallies.clone(), suspects.report()?))
     }
 
     /// Goes on with what an earlier rebuild left, if that is sound.
@@ -129,7 +129,7 @@ impl Mirror {
             );
             tables.copy(Slot::Old, Slot::Next)?;
             switch(tables)?;
-            tables.count(Slot::Live)
+            Ok(tables.counts(Slot::Live)?.values().sum())
         })
     }
 }

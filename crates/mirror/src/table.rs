@@ -1,23 +1,23 @@
-//! A collection's tables and their cursors. How they lie in the database is a stored format.
-
-use std::collections::BTreeMap;
+//! The tables of a feed or an account, and their cursors. How they lie in the database is a stored format.
 
 use anyhow::{Context, Result, bail, ensure};
-use scrollgate_protocol::{CollectionName, Digest, Tally};
+use scrollgate_protocol::{ACCOUNT, CollectionName, Digest};
 
 use crate::{
     Target,
-    database::{Database, EachRow, Intent},
-    progress,
+    database::{Database, Intent},
 };
 
 const FORMAT: &str = "1";
 /// No collection's name starts with an underscore, so none can clash.
+///
+/// A feed's table has a row here with its cursor. An account has such a row without a table, and the
+/// row of each of its tables has `ACCOUNT'S ROW/COLLECTION` in place of a cursor.
 const CURSORS: &str = "_scrollgate_cursors";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Slot {
-    /// The table that is named after the collection.
+    /// The tables that are named after their collections.
     Live,
     /// A rebuild that is under way.
     Next,
@@ -25,42 +25,44 @@ pub enum Slot {
     Old,
 }
 
-/// By id, the object's text, or `None` to delete it.
-pub type Changes = BTreeMap<String, Option<String>>;
-
-/// A row that is not even JSON gets a digest too, so that it is named as different.
-pub fn digest(id: &str, object: &str) -> Digest {
-    Digest::of_text(id, object).unwrap_or_else(|_| Digest::of(&[id.as_bytes(), object.as_bytes()]))
+impl Slot {
+    /// PostgreSQL cuts names at 63 bytes, which a collection's may have, so the others have a hash.
+    fn name(self, collection: &str) -> String {
+        let hash = Digest::of_id(collection).0 >> 96;
+        match self {
+            Self::Live => collection.into(),
+            Self::Next => format!("_scrollgate_next_{collection:.32}_{hash:08x}"),
+            Self::Old => format!("_scrollgate_old_{collection:.32}_{hash:08x}"),
+        }
+    }
 }
 
 pub struct Tables {
-    database: Box<dyn Database>,
-    pub collection: CollectionName,
+    pub database: Box<dyn Database>,
+    /// A collection, or `_all`.
+    pub feed: String,
     cursors: String,
 }
 
 impl Tables {
-    pub fn open(target: &Target, collection: &str, may_create: bool) -> Result<Self> {
-        let collection = collection.parse().context("the URL must end in /feed/COLLECTION")?;
-        let database = target.open(may_create)?;
-        Ok(Self { cursors: database.quote(CURSORS), database, collection })
-    }
-
-    /// PostgreSQL cuts names at 63 bytes, which a collection's may have, so the others have a hash.
-    fn name(&self, slot: Slot) -> String {
-        let hash = Digest::of_id(&self.collection).0 >> 96;
-        match slot {
-            Slot::Live => self.collection.to_string(),
-            Slot::Next => format!("_scrollgate_next_{:.32}_{hash:08x}", self.collection),
-            Slot::Old => format!("_scrollgate_old_{:.32}_{hash:08x}", self.collection),
+    pub fn open(target: &Target, feed: &str, may_create: bool) -> Result<Self> {
+        if feed != ACCOUNT {
+            feed.parse::<CollectionName>()
+                .context("the URL must end in /feed/COLLECTION or /feed/_all")?;
         }
+        let database = target.open(may_create)?;
+        Ok(Self { cursors: database.quote(CURSORS), database, feed: feed.into() })
     }
 
-    fn sql(&self, slot: Slot) -> String {
-        self.database.quote(&self.name(slot))
+    pub fn is_account(&self) -> bool {
+        self.feed == ACCOUNT
     }
 
-    fn run(&mut self, sql: &str) -> Result<()> {
+    pub fn sql(&self, slot: Slot, collection: &str) -> String {
+        self.database.quote(&slot.name(collection))
+    }
+
+    pub fn run(&mut self, sql: &str) -> Result<()> {
         self.database.execute(sql, &[]).map(drop)
     }
 
@@ -74,11 +76,11 @@ impl Tables {
         self.run("COMMIT").map(|()| done)
     }
 
-    /// Becomes the one mirror of the collection's table.
+    /// Becomes the one mirror of the feed in this database.
     pub fn claim(&mut self) -> Result<()> {
-        let name = self.name(Slot::Live);
-        ensure!(self.database.lock(&name)?, "another mirror is keeping the table {name}");
-        if self.database.exists(&name)? && self.cursor(Slot::Live)?.is_none() {
+        let name = self.feed.clone();
+        ensure!(self.database.lock(&name)?, "another mirror is keeping {name} in this database");
+        if self.database.exists(&name)? && self.row(&name)?.is_none() {
             bail!("the table {name} was not made by a mirror; drop it, or use another database");
         }
         let columns = "name TEXT PRIMARY KEY, format TEXT NOT NULL, cursor TEXT NOT NULL";
@@ -87,12 +89,11 @@ impl Tables {
         if self.database.exists(CURSORS)? { Ok(()) } else { created }
     }
 
-    /// `None` unless the slot has a table.
-    pub fn cursor(&mut self, slot: Slot) -> Result<Option<String>> {
-        let (name, mut found) = (self.name(slot), None);
-        if self.database.exists(CURSORS)? && self.database.exists(&name)? {
+    fn row(&mut self, name: &str) -> Result<Option<String>> {
+        let mut found = None;
+        if self.database.exists(CURSORS)? {
             let sql = format!("SELECT format, cursor FROM {} WHERE name = $1", self.cursors);
-            self.database.query(&sql, &[&name], &mut |format, cursor| {
+            self.database.query(&sql, &[name], &mut |format, cursor| {
                 ensure!(format == FORMAT, "a newer scrollgate keeps the table {name}; upgrade");
                 found = Some(cursor.into());
                 Ok(())
@@ -101,10 +102,25 @@ impl Tables {
         Ok(found)
     }
 
+    fn put_row(&mut self, name: &str, cursor: &str) -> Result<()> {
+        let sql = format!(
+            "INSERT INTO {} (name, format, cursor) VALUES ($1, $2, $3)
+             ON CONFLICT (name) DO UPDATE SET cursor = excluded.cursor",
+            self.cursors
+        );
+        self.database.execute(&sql, &[name, FORMAT, cursor]).map(drop)
+    }
+
+    /// `None` unless the slot is in use.
+    pub fn cursor(&mut self, slot: Slot) -> Result<Option<String>> {
+        let name = slot.name(&self.feed);
+        if self.is_account() || self.database.exists(&name)? { self.row(&name) } else { Ok(None) }
+    }
+
     /// Also keeps other writers of the slot waiting until the transaction ends.
     pub fn hold_cursor(&mut self, slot: Slot) -> Result<Option<String>> {
         let sql = format!("UPDATE {} SET cursor = cursor WHERE name = $1", self.cursors);
-        self.database.execute(&sql, &[&self.name(slot)])?;
+        self.database.execute(&sql, &[&slot.name(&self.feed)])?;
         self.cursor(slot)
     }
 
@@ -112,103 +128,67 @@ impl Tables {
     pub fn move_cursor(&mut self, slot: Slot, from: &str, to: &str) -> Result<()> {
         let sql =
             format!("UPDATE {} SET cursor = $1 WHERE name = $2 AND cursor = $3", self.cursors);
-        let moved = self.database.execute(&sql, &[to, &self.name(slot), from])?;
-        ensure!(moved == 1, "something else has moved the cursor of {}", self.collection);
+        let moved = self.database.execute(&sql, &[to, &slot.name(&self.feed), from])?;
+        ensure!(moved == 1, "something else has moved the cursor of {}", self.feed);
         Ok(())
     }
 
-    /// Makes an empty table, in place of any other.
+    /// Those that have a table in the slot.
+    pub fn collections(&mut self, slot: Slot) -> Result<Vec<String>> {
+        if !self.is_account() {
+            return Ok(vec![self.feed.clone()]);
+        }
+        let (prefix, mut listed) = (slot.name(ACCOUNT) + "/", Vec::new());
+        let sql = format!("SELECT name, cursor FROM {} ORDER BY cursor", self.cursors);
+        self.database.query(&sql, &[], &mut |_, cursor| {
+            listed.extend(cursor.strip_prefix(&prefix).map(String::from));
+            Ok(())
+        })?;
+        let mut existing = Vec::new();
+        for collection in listed {
+            // It goes into SQL.
+            collection.parse::<CollectionName>()?;
+            existing.extend(self.database.exists(&slot.name(&collection))?.then_some(collection));
+        }
+        Ok(existing)
+    }
+
+    /// Makes the slot empty, in place of whatever it held.
     pub fn create(&mut self, slot: Slot, cursor: &str) -> Result<()> {
         self.remove(slot)?;
+        let name = slot.name(&self.feed);
+        if !self.is_account() {
+            self.create_table(&name)?;
+        }
+        self.put_row(&name, cursor)
+    }
+
+    /// Gives one of an account's collections an empty table.
+    pub fn add(&mut self, slot: Slot, collection: &str) -> Result<()> {
+        collection.parse::<CollectionName>().context("the feed names a bad collection")?;
+        let is_ours = self.row(collection)? == Some(format!("{ACCOUNT}/{collection}"));
+        ensure!(
+            is_ours || !self.database.exists(collection)?,
+            "the table {collection} is not this account's mirror; drop it, or use another database"
+        );
+        self.create_table(&slot.name(collection))?;
+        self.put_row(&slot.name(collection), &format!("{}/{collection}", slot.name(ACCOUNT)))
+    }
+
+    fn create_table(&mut self, name: &str) -> Result<()> {
+        let table = self.database.quote(name);
+        self.run(&format!("DROP TABLE IF EXISTS {table}"))?;
         self.run(&format!(
-            "CREATE TABLE {} (id TEXT NOT NULL PRIMARY KEY, object TEXT NOT NULL)",
-            self.sql(slot)
-        ))?;
-        let sql =
-            format!("INSERT INTO {} (name, format, cursor) VALUES ($1, $2, $3)", self.cursors);
-        self.database.execute(&sql, &[&self.name(slot), FORMAT, cursor]).map(drop)
+            "CREATE TABLE {table} (id TEXT NOT NULL PRIMARY KEY, object TEXT NOT NULL)"
+        ))
     }
 
     pub fn remove(&mut self, slot: Slot) -> Result<()> {
-        self.run(&format!("DROP TABLE IF EXISTS {}", self.sql(slot)))?;
         let sql = format!("DELETE FROM {} WHERE name = $1", self.cursors);
-        self.database.execute(&sql, &[&self.name(slot)]).map(drop)
-    }
-
-    pub fn scan(&mut self, slot: Slot, each: EachRow) -> Result<()> {
-        let rows = progress("reading rows", None);
-        self.database.query(
-            &format!("SELECT id, object FROM {}", self.sql(slot)),
-            &[],
-            &mut |id, object| {
-                rows.inc(1);
-                each(id, object)
-            },
-        )
-    }
-
-    pub fn tally(&mut self, slot: Slot) -> Result<Tally> {
-        let mut tally = Tally::default();
-        self.scan(slot, &mut |id, object| {
-            tally.replace(None, Some(digest(id, object)));
-            Ok(())
-        })?;
-        Ok(tally)
-    }
-
-    pub fn count(&mut self, slot: Slot) -> Result<u64> {
-        let (sql, mut count) =
-            (format!("SELECT CAST(count(*) AS TEXT), '' FROM {}", self.sql(slot)), 0);
-        self.database.query(&sql, &[], &mut |text, _| Ok(text.parse().map(|it| count = it)?))?;
-        Ok(count)
-    }
-
-    /// Also brings `tally` up to date.
-    pub fn apply(&mut self, slot: Slot, changes: &Changes, tally: &mut Tally) -> Result<()> {
-        let (table, ids) = (self.sql(slot), Vec::from_iter(changes.keys().map(String::as_str)));
-        let mut deletes = Vec::new();
-        self.database.get(&table, &ids, &mut |id, old| {
-            tally.replace(Some(digest(id, old)), None);
-            deletes.extend(changes.get_key_value(id).filter(|it| it.1.is_none()).map(|it| &**it.0));
-            Ok(())
-        })?;
-        let upserts = changes.iter().filter_map(|(id, new)| Some((id.as_str(), new.as_deref()?)));
-        let upserts: Vec<_> = upserts.collect();
-        upserts.iter().for_each(|(id, new)| tally.replace(None, Some(digest(id, new))));
-        if !deletes.is_empty() {
-            self.database.delete(&table, &deletes)?;
+        for collection in self.collections(slot)? {
+            self.run(&format!("DROP TABLE IF EXISTS {}", self.sql(slot, &collection)))?;
+            self.database.execute(&sql, &[&slot.name(&collection)])?;
         }
-        self.database.upsert(&table, &upserts)
-    }
-
-    /// Gives each id in which the live table differs, with `missing`, `extra` or `different`.
-    pub fn differences(&mut self, from: Slot, each: EachRow) -> Result<()> {
-        let (live, right) = (self.sql(Slot::Live), self.sql(from));
-        let sql = format!(
-            "SELECT r.id, CASE WHEN l.id IS NULL THEN 'missing' ELSE 'different' END
-             FROM {right} r LEFT JOIN {live} l ON l.id = r.id WHERE l.object IS DISTINCT FROM r.object
-             UNION ALL
-             SELECT id, 'extra' FROM {live} l WHERE NOT EXISTS (SELECT 1 FROM {right} r WHERE r.id = l.id)"
-        );
-        self.database.query(&sql, &[], each)
-    }
-
-    /// Makes `to` a copy of `from`, cursor included. It changes only the rows that differ, and never
-    /// replaces the table, so that views, indexes and grants on it stay.
-    pub fn copy(&mut self, from: Slot, to: Slot) -> Result<()> {
-        let cursor = self.cursor(from)?.context("the table to copy is gone")?;
-        match self.hold_cursor(to)? {
-            Some(old) => self.move_cursor(to, &old, &cursor)?,
-            None => self.create(to, &cursor)?,
-        }
-        let (from, to) = (self.sql(from), self.sql(to));
-        self.run(&format!(
-            "DELETE FROM {to} AS t WHERE NOT EXISTS (SELECT 1 FROM {from} f WHERE f.id = t.id)"
-        ))?;
-        self.run(&format!(
-            "INSERT INTO {to} (id, object) SELECT id, object FROM {from} f
-             WHERE NOT EXISTS (SELECT 1 FROM {to} t WHERE t.id = f.id AND t.object = f.object)
-             ON CONFLICT (id) DO UPDATE SET object = excluded.object"
-        ))
+        self.database.execute(&sql, &[&slot.name(&self.feed)]).map(drop)
     }
 }

@@ -3,14 +3,17 @@
 //! ```text
 //! 1F  TTTTTTTT  EEEEEEEE  SSSSSSSSSSS  [LLLLLLLLLLL]
 //! │   feed tag  epoch     sequence     floor
-//! └ format 1, for a single feed
+//! └ format 1
 //! ```
 
 use std::{fmt, str::FromStr};
 
 use borsh::{BorshDeserialize, BorshSerialize};
 
-use crate::{Digest, Feed};
+use crate::{Digest, Feed, Tenant};
+
+/// Stands in a collection's place for all of a tenant's collections as one feed.
+pub const ACCOUNT: &str = "_all";
 
 const FORMAT: &str = "1F";
 const DIGITS: &[u8; 32] = b"0123456789ABCDEFGHIJKLMNOPQRSTUV";
@@ -27,12 +30,17 @@ pub struct FeedTag(u64);
 
 impl FeedTag {
     pub fn of(feed: &Feed) -> Self {
-        Self(short_hash(&[feed.tenant.as_bytes(), b"\0", feed.collection.as_bytes()]))
+        Self::named(&feed.tenant, &feed.collection)
+    }
+
+    /// `name` is a collection's, or [`ACCOUNT`].
+    pub fn named(tenant: &Tenant, name: &str) -> Self {
+        Self(short_hash(&[tenant.as_bytes(), b"\0", name.as_bytes()]))
     }
 }
 
 /// Names one life of a feed's log. Sequences of different epochs cannot be compared.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct Epoch(u64);
 
 impl Epoch {

@@ -12,6 +12,6 @@ mod time;
 
 pub use change::{Change, Object, Origin, SpelledVersion, Version};
 pub use checksum::{Digest, Tally};
-pub use cursor::{Cursor, Epoch, FeedTag, MalformedCursor};
+pub use cursor::{ACCOUNT, Cursor, Epoch, FeedTag, MalformedCursor};
 pub use names::{CollectionName, Feed, InvalidName, ObjectId, Tenant};
 pub use time::{InvalidTime, Period, Timestamp};

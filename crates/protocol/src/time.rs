@@ -44,6 +44,11 @@ impl Timestamp {
         Self(millis.clamp(0, Self::LAST).unsigned_abs())
     }
 
+    /// 1970 at the earliest.
+    pub fn less(self, duration: Duration) -> Self {
+        Self(self.0.saturating_sub(duration.as_millis().try_into().unwrap_or(u64::MAX)))
+    }
+
     /// Zero if `earlier` is in fact later.
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_millis(self.0.saturating_sub(earlier.0))

@@ -49,19 +49,20 @@ impl Demo {
 
 async fn provide(public: SocketAddr, private: SocketAddr, token: &str) -> Result<Infallible> {
     let api = Api::new(format!("http://{private}").parse()?, token.into())?;
-    let make_collection =
-        || api.call(api.request(Method::PUT, &["admin", "collections", "customers"]));
     let while_starting =
         ConstantBuilder::new().with_delay(Duration::from_millis(50)).with_max_times(200);
-    make_collection.retry(while_starting).await?;
+    for name in ["customers", "subscriptions"] {
+        let make = || api.call(api.request(Method::PUT, &["admin", "collections", name]));
+        make.retry(while_starting).await?;
+    }
     let key = api.call(api.request(Method::POST, &["admin", "tenants", "acme", "keys"])).await?;
     let key = key["key"].as_str().context("the answer has no key")?;
     let write = |changes: Value| api.call(api.request(Method::POST, &["ingest"]).json(&changes));
-    write((1..=CUSTOMERS).map(|number| upsert(number, 0)).collect()).await?;
+    write((1..=CUSTOMERS).flat_map(|number| upserts(number, 0)).collect()).await?;
 
     println!(
         r#"
-The tenant acme has a feed of customers, and one of them changes every second.
+The tenant acme has customers and their subscriptions, and one of each changes every second.
 
 Read a page. It ends with a checkpoint: the count and checksum of the live objects.
 
@@ -70,6 +71,14 @@ Read a page. It ends with a checkpoint: the count and checksum of the live objec
 Follow the stream.
 
   curl -sN -H 'Authorization: Bearer {key}' -H 'Prefer: stream' http://{public}/feed/customers
+
+Read the whole account, in which no subscription lacks its customer at a checkpoint.
+
+  curl -s -H 'Authorization: Bearer {key}' http://{public}/feed/_all
+
+Keep it as a verified local database.
+
+  SCROLLGATE_KEY={key} scrollgate mirror http://{public}/feed/_all --into sqlite:acme.db
 
 Write a change, as the provider would.
 
@@ -84,17 +93,22 @@ Ctrl-C ends the demo and removes its data.
     loop {
         tokio::time::sleep(Duration::from_secs(1)).await;
         version += 1;
-        let mut change = upsert(rand::random_range(1..=CUSTOMERS), version);
+        let mut changes = upserts(rand::random_range(1..=CUSTOMERS), version);
         if version % 5 == 0 {
-            change["operation"] = "delete".into();
+            changes.iter_mut().for_each(|change| change["operation"] = "delete".into());
         }
         // It fails only while the server drains, or after a visitor has written a higher version.
-        let _ = write(change).await;
+        let _ = write(json!(changes)).await;
     }
 }
 
-fn upsert(number: u64, version: u64) -> Value {
+/// A customer and its subscription.
+fn upserts(number: u64, version: u64) -> [Value; 2] {
     let (plan, seats) = (PLANS.choose(&mut rand::rng()), rand::random_range(1..100));
-    let object = json!({ "id": format!("cus_{number}"), "plan": plan, "seats": seats });
-    json!({ "tenant": "acme", "collection": "customers", "version": version, "object": object })
+    let customer = json!({ "id": format!("cus_{number}"), "seats": seats });
+    let subscription =
+        json!({ "id": format!("sub_{number}"), "customer": customer["id"], "plan": plan });
+    [("customers", customer), ("subscriptions", subscription)].map(|(collection, object)| {
+        json!({ "tenant": "acme", "collection": collection, "version": version, "object": object })
+    })
 }

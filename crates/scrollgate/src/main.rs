@@ -37,6 +37,12 @@ enum Command {
     Reconcile(provider::Reconcile),
     /// Recompute every feed's checkpoint from the objects in the log
     Audit(audit::Audit),
+    /// Write all collections, feeds, keys and hint endpoints to a file
+    Export(provider::Export),
+    /// Read such a file into another deployment, and verify every feed
+    Import(provider::Import),
+    #[command(hide = true)]
+    CheckCache { directory: std::path::PathBuf },
     /// Print a feed's stream, reconnecting as needed
     Tail(tenant::Tail),
     /// Keep a verified copy of a feed in SQLite or PostgreSQL
@@ -78,6 +84,9 @@ fn run(command: Command, format: &mut LogFormat) -> Result<()> {
         Command::Push(push) => block_on(push.run()),
         Command::Reconcile(reconcile) => block_on(reconcile.run()),
         Command::Audit(audit) => block_on(audit.run()),
+        Command::Export(export) => block_on(export.run()),
+        Command::Import(import) => block_on(import.run()),
+        Command::CheckCache { directory } => Ok(scrollgate_store::Store::check(&directory)?),
         Command::Tail(tail) => block_on(tail.run()),
         Command::Mirror(mirror) => block_on(mirror.run()),
         Command::Verify(verify) => block_on(verify.run()),

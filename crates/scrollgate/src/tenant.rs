@@ -8,8 +8,8 @@ use std::{
 
 use anyhow::{Context, Result};
 use clap::Args;
-use scrollgate_client::{Feed, Tally};
-use scrollgate_mirror::{self as mirror, compare::Report};
+use scrollgate_client::Feed;
+use scrollgate_mirror::{self as mirror, Tallies, compare::Report};
 use serde::Serialize;
 use tokio::signal::unix::{SignalKind, signal};
 use url::Url;
@@ -24,7 +24,7 @@ pub const RETRY_FOR: Duration = Duration::from_secs(20);
 
 #[derive(Args)]
 struct Source {
-    /// Such as https://feeds.example.com/feed/customers. The key comes from SCROLLGATE_KEY
+    /// Such as https://feeds.example.com/feed/customers, or …/feed/_all. The key comes from SCROLLGATE_KEY
     feed_url: Url,
     /// Give up after the feed has been out of reach for this long [default: 20s, or never when following]
     #[arg(long, value_name = "DURATION")]
@@ -123,22 +123,22 @@ impl Mirror {
             let line = format!("{table}: {count} rows are back, with their cursor");
             return output.report(&serde_json::json!({ "table": table, "count": count }), [line]);
         }
-        let (tally, rebuilt) = match self.rebuild {
-            true => mirror.rebuild().map(|(tally, report)| (tally, Some(report)))?,
+        let (tallies, rebuilt) = match self.rebuild {
+            true => mirror.rebuild().map(|(tallies, report)| (tallies, Some(report)))?,
             false => mirror.catch_up()?,
         };
-        announce(output, &table, tally, rebuilt)?;
+        announce(output, &table, &tallies, rebuilt)?;
         if self.follow {
             loop {
-                let (tally, report) = mirror.follow()?;
-                announce(output, &table, tally, Some(report))?;
+                let (tallies, report) = mirror.follow()?;
+                announce(output, &table, &tallies, Some(report))?;
             }
         }
         Ok(())
     }
 }
 
-fn announce(output: Output, table: &str, tally: Tally, rebuilt: Option<Report>) -> Result<()> {
+fn announce(output: Output, table: &str, tallies: &Tallies, rebuilt: Option<Report>) -> Result<()> {
     #[derive(Serialize)]
     struct Verified<'a> {
         table: &'a str,
@@ -148,17 +148,15 @@ fn announce(output: Output, table: &str, tally: Tally, rebuilt: Option<Report>) 
         #[serde(flatten)]
         old: &'a Report,
     }
-    let summary = match &rebuilt {
-        Some(old) => {
-            format!("{table}: rebuilt and verified {tally}; {} ids had differed", old.count)
-        }
-        None => format!("{table}: verified {tally}"),
-    };
+    let summary = rebuilt.as_ref().map(|old| format!("rebuilt; {} ids had differed", old.count));
+    let verified = tallies.iter().map(|(table, tally)| format!("{table}: verified {tally}"));
     let (is_rebuilt, old) = (rebuilt.is_some(), rebuilt.unwrap_or_default());
     let old = &Report { repaired: !old.agrees(), ..old };
-    let Tally { count, checksum } = tally;
-    let json = Verified { table, count, checksum: checksum.to_string(), rebuilt: is_rebuilt, old };
-    output.report(&json, old.lines().chain([summary]))
+    let count = tallies.values().map(|tally| tally.count).sum();
+    let checksum = tallies.values().map(|tally| tally.checksum.0).fold(0, u128::wrapping_add);
+    let json =
+        Verified { table, count, checksum: format!("{checksum:032x}"), rebuilt: is_rebuilt, old };
+    output.report(&json, old.lines().chain(summary).chain(verified))
 }
 
 #[derive(Args)]

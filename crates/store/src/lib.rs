@@ -5,9 +5,13 @@
 mod marker;
 mod rows;
 
-use std::{fs, io, path::Path};
+use std::{
+    fs, io,
+    path::Path,
+    time::{Duration, Instant},
+};
 
-use heed::{CommitOrAbort, Env, EnvFlags, EnvOpenOptions, WithoutTls};
+use heed::{CommitOrAbort, Env, EnvFlags, EnvOpenOptions, MdbError, WithoutTls};
 use parking_lot::{Mutex, RwLock};
 
 use marker::Marker;
@@ -18,6 +22,8 @@ pub use rows::{Row, Rows, Table, Transaction, decode};
 const HEADROOM: usize = 1 << 30;
 /// Above the number of threads that can hold a snapshot at once.
 const MAX_SNAPSHOTS: u32 = 1024;
+/// A cache that was closed in good order is checked only for this long, and then as it is read.
+const QUICK_CHECK: Duration = Duration::from_secs(2);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -25,6 +31,15 @@ pub enum Error {
     Engine(#[from] heed::Error),
     #[error("the local store failed: {0}")]
     Io(#[from] io::Error),
+    #[error("the local store is corrupt")]
+    Corrupt,
+}
+
+impl Error {
+    pub fn is_corruption(&self) -> bool {
+        use MdbError::{Corrupted, PageNotFound};
+        matches!(self, Self::Corrupt | Self::Engine(heed::Error::Mdb(Corrupted | PageNotFound)))
+    }
 }
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -54,7 +69,8 @@ impl Store {
 
     /// Opens a store that does not wait for the disk.
     ///
-    /// It opens empty if it was written for another `identity`, or if its host may have crashed.
+    /// It opens empty if it was written for another `identity` or too long ago, or if its host may
+    /// have crashed.
     pub fn cache(directory: &Path, identity: &str) -> Result<Self> {
         let marker = Marker::new(directory, identity);
         if directory.exists() && !marker.vouches_for_contents() {
@@ -64,6 +80,32 @@ impl Store {
         fs::create_dir_all(directory)?;
         marker.mark_open()?;
         Self::open(directory, EnvFlags::NO_SYNC, Some(marker))
+    }
+
+    /// Reads a cache through. A corrupt one can crash LMDB, so call this in a process of its own.
+    pub fn check(directory: &Path) -> Result<()> {
+        let (store, started) = (Self::open(directory, EnvFlags::NO_SYNC, None)?, Instant::now());
+        let used = (store.env.info().last_page_number * store.page_size) as u64;
+        let is_quick = Marker::is_sealed(directory) && store.env.real_disk_size()? >= used;
+        let txn = store.env.read_txn()?;
+        for (number, table) in (0..).zip(&store.tables) {
+            let mut count = 0;
+            for row in Rows::new(&txn, &store.tables).ascending(Table::number(number), b"", b"")? {
+                count += row.map(|_| 1)?;
+                if is_quick && started.elapsed() > QUICK_CHECK {
+                    return Ok(());
+                }
+            }
+            if count != table.len(&txn)? {
+                return Err(Error::Corrupt);
+            }
+        }
+        drop(txn);
+        // Only a write reads the list of free pages.
+        store.write(|txn| {
+            txn.put(Table::number(0), b"\xff check", b"")?;
+            txn.delete(Table::number(0), b"\xff check")
+        })
     }
 
     #[expect(unsafe_code, reason = "LMDB maps its file into memory")]

@@ -7,9 +7,12 @@ use std::{
     fs::{self, File},
     io::{self, Write},
     path::{Path, PathBuf},
+    time::Duration,
 };
 
 const SEALED: &str = "sealed";
+/// Half the time for which Kafka keeps the tombstones and markers that a cache must not miss.
+const LONGEST_ABSENCE: Duration = Duration::from_hours(14 * 24);
 
 pub(crate) struct Marker {
     path: PathBuf,
@@ -24,9 +27,17 @@ impl Marker {
         Self { path: directory.join("marker"), identity: identity.into(), boot }
     }
 
+    pub fn is_sealed(directory: &Path) -> bool {
+        fs::read_to_string(directory.join("marker")).is_ok_and(|it| it.trim().ends_with(SEALED))
+    }
+
     pub fn vouches_for_contents(&self) -> bool {
         let found = fs::read_to_string(&self.path).unwrap_or_default();
-        found == self.text(SEALED) || self.boot.as_ref().is_some_and(|b| found == self.text(b))
+        let is_whole =
+            found == self.text(SEALED) || self.boot.as_ref().is_some_and(|b| found == self.text(b));
+        let age =
+            |name| self.path.with_file_name(name).metadata().ok()?.modified().ok()?.elapsed().ok();
+        is_whole && ["marker", "data.mdb"].map(age).iter().any(|age| *age < Some(LONGEST_ABSENCE))
     }
 
     pub fn mark_open(&self) -> io::Result<()> {

@@ -1,11 +1,14 @@
 //! Reading and writing rows. Keys sort as bytes.
+//!
+//! Each value is stored with a checksum of its row after it, because LMDB notices no flipped bit.
 
-use std::ops::Bound;
+use std::{io::Write, ops::Bound};
 
 use borsh::{BorshDeserialize, BorshSerialize};
 use heed::{RoTxn, RwTxn, types::Bytes};
+use xxhash_rust::xxh3::xxh3_64;
 
-use crate::Result;
+use crate::{Error, Result};
 
 pub(crate) type Database = heed::Database<'static, Bytes, Bytes>;
 
@@ -30,6 +33,17 @@ pub fn decode<T: BorshDeserialize>(value: &[u8]) -> Result<T> {
     Ok(borsh::from_slice(value)?)
 }
 
+fn checksum(key: &[u8], value: &[u8]) -> [u8; 4] {
+    ((xxh3_64(key) >> 32 ^ xxh3_64(value)) as u32).to_be_bytes()
+}
+
+fn checked<'a>(key: &[u8], stored: &'a [u8]) -> Result<&'a [u8]> {
+    match stored.split_last_chunk() {
+        Some((value, sum)) if *sum == checksum(key, value) => Ok(value),
+        _ => Err(Error::Corrupt),
+    }
+}
+
 /// The store at one instant.
 #[derive(Clone, Copy)]
 pub struct Rows<'a> {
@@ -43,7 +57,7 @@ impl<'a> Rows<'a> {
     }
 
     pub fn get(self, table: Table, key: &[u8]) -> Result<Option<&'a [u8]>> {
-        Ok(self.tables[table.0].get(self.txn, key)?)
+        self.tables[table.0].get(self.txn, key)?.map(|stored| checked(key, stored)).transpose()
     }
 
     pub fn load<T: BorshDeserialize>(self, table: Table, key: &[u8]) -> Result<Option<T>> {
@@ -78,8 +92,11 @@ fn within<'a>(
     prefix: &[u8],
     rows: impl Iterator<Item = heed::Result<Row<'a>>>,
 ) -> impl Iterator<Item = Result<Row<'a>>> {
-    rows.take_while(|row| !matches!(row, Ok((key, _)) if !key.starts_with(prefix)))
-        .map(|row| Ok(row?))
+    rows.map(|row| {
+        let (key, stored) = row?;
+        Ok((key, checked(key, stored)?))
+    })
+    .take_while(|row| !matches!(row, Ok((key, _)) if !key.starts_with(prefix)))
 }
 
 pub struct Transaction<'a> {
@@ -102,7 +119,16 @@ impl<'a> Transaction<'a> {
     }
 
     pub fn put(&mut self, table: Table, key: &[u8], value: &[u8]) -> Result<()> {
-        Ok(self.tables[table.0].put(&mut self.txn, key, value)?)
+        let sum = checksum(key, value);
+        Ok(self.tables[table.0].put_reserved(
+            &mut self.txn,
+            key,
+            value.len() + sum.len(),
+            |space| {
+                space.write_all(value)?;
+                space.write_all(&sum)
+            },
+        )?)
     }
 
     pub fn save(&mut self, table: Table, key: &[u8], value: &impl BorshSerialize) -> Result<()> {

@@ -78,3 +78,29 @@ fn a_cache_works_on_when_its_directory_is_deleted() {
     assert_eq!(keys(&store), ["a"]);
     store.seal().unwrap();
 }
+
+#[test]
+fn a_cache_that_was_away_for_weeks_is_discarded() {
+    let directory = tempfile::tempdir().unwrap();
+    put(&Store::cache(directory.path(), "one").unwrap(), &["a"]);
+    let then = std::time::SystemTime::now() - std::time::Duration::from_hours(15 * 24);
+    for file in directory.path().read_dir().unwrap() {
+        fs::File::open(file.unwrap().path()).unwrap().set_modified(then).unwrap();
+    }
+    assert!(keys(&Store::cache(directory.path(), "one").unwrap()).is_empty());
+}
+
+#[test]
+fn a_row_is_stored_with_its_checksum_and_a_flipped_bit_is_an_error() {
+    let directory = tempfile::tempdir().unwrap();
+    let store = Store::durable(directory.path()).unwrap();
+    store.write(|txn| txn.put(TABLE, b"key", b"value")).unwrap();
+    drop(store);
+    let path = directory.path().join("data.mdb");
+    let mut file = fs::read(&path).unwrap();
+    // From Python's `xxhash`: the high half of the key's XXH3, xor the low half of the value's.
+    let at = file.windows(9).position(|bytes| bytes == b"value\x20\x77\xfd\x93").unwrap();
+    file[at] ^= 1;
+    fs::write(path, file).unwrap();
+    assert!(Store::check(directory.path()).unwrap_err().is_corruption());
+}

@@ -5,19 +5,19 @@ use std::{
     time::{Duration, Instant},
 };
 
-use scrollgate_control::{Collections, Control};
-use scrollgate_log::{
-    Background, Entry, Lane, Log, Partition, Reader, Result, Topic,
-    format::{FeedRecord, Position},
+use scrollgate_control::{Catalog, Collections, Control};
+use scrollgate_log::{Background, Lane, Log, Partition, Reader, Result, Topic};
+use scrollgate_protocol::{
+    Timestamp,
+    limits::{self, MIB},
 };
-use scrollgate_protocol::limits::{self, MIB};
 use tokio::sync::oneshot::{self, error::TryRecvError};
 
 use crate::{
     Keep, Status, View,
     lane::{Assembly, Moment},
+    mender::Mender,
     metrics::METRICS,
-    strand::Held,
     survey::{self, Goal, Question},
     tables::{LaneState, Scribe},
     traced::Traced,
@@ -38,9 +38,18 @@ pub struct Follower {
     collections: Collections,
     reader: Box<dyn Reader>,
     scribe: Scribe,
+    mender: Mender,
+    pruning: Pruning,
     lanes: Vec<Followed>,
     survey: Option<oneshot::Receiver<Vec<Option<Goal>>>>,
     surveyed_at: Instant,
+}
+
+struct Pruning {
+    every: Duration,
+    due_at: Instant,
+    /// The key of the feed to go on from, while a round is under way.
+    from: Option<Vec<u8>>,
 }
 
 struct Followed {
@@ -59,6 +68,7 @@ impl Follower {
         log: &Arc<dyn Log>,
         control: &Arc<Control>,
         keep: Keep,
+        prune_every: Duration,
     ) -> Result<Self> {
         let scribe = view.store.write(|txn| Scribe::open(txn, log.id(), log.lanes(), keep))?;
         let mut reader = log.reader()?;
@@ -85,6 +95,8 @@ impl Follower {
             collections: Collections::default(),
             reader,
             scribe,
+            mender: Mender::default(),
+            pruning: Pruning { every: prune_every, due_at: Instant::now(), from: None },
             lanes,
             survey: None,
             surveyed_at: Instant::now(),
@@ -97,6 +109,12 @@ impl Follower {
             self.collect_survey();
             self.assemble()?;
             self.write()?;
+            self.mend()?;
+            self.prune()?;
+            if self.view.is_corrupt.load(Ordering::Relaxed) {
+                // Unsealed, the cache is checked and discarded at the next start.
+                return Err(scrollgate_store::Error::Corrupt.into());
+            }
             self.start_survey()?;
         }
         Ok(self.view.store.seal()?)
@@ -104,20 +122,34 @@ impl Follower {
 
     fn read(&mut self) -> Result<()> {
         // A survey takes about a millisecond, and its answer does not end the poll.
-        let patience = if self.survey.is_some() { PATIENCE / 10 } else { PATIENCE };
+        let is_busy = self.survey.is_some() || self.mender.is_busy() || self.pruning.from.is_some();
+        let patience = if is_busy { PATIENCE / 10 } else { PATIENCE };
         let polled = self.reader.poll(patience, POLL_BYTES)?;
         for entry in &polled.entries {
-            let Entry { partition, offset, .. } = entry;
-            let assembly = &mut self.lanes[partition.lane as usize].assembly;
-            if let Topic::Feed(collection) = &partition.topic {
-                if let Some(record) = entry.read(FeedRecord::from_record) {
-                    assembly.receive_record(collection, Held { offset: *offset, record });
-                }
-            } else if let Some(position) = entry.read(Position::from_record) {
-                assembly.receive_position(*offset, position);
-            }
+            self.lanes[entry.partition.lane as usize].assembly.receive(entry);
         }
         polled.out_of_range.into_iter().for_each(|partition| self.restart(partition));
+        Ok(())
+    }
+
+    fn mend(&mut self) -> Result<()> {
+        for lane in (0..self.view.lanes()).filter(|&lane| self.view.status(lane).borrow().settled) {
+            let switched =
+                self.mender.work(lane, &*self.log, &self.view.store, &mut self.scribe)?;
+            self.view.moves.tell(switched.into_iter().map(|feed| (feed, None)));
+        }
+        Ok(())
+    }
+
+    fn prune(&mut self) -> Result<()> {
+        let Pruning { every, due_at, from } = &mut self.pruning;
+        if from.is_none() && *due_at <= Instant::now() {
+            (*from, *due_at) = (Some(Vec::new()), Instant::now() + *every);
+        }
+        if let Some(first) = from.take() {
+            let (catalog, now) = (self.control.collections(), Timestamp::now());
+            *from = self.view.store.write(|txn| self.scribe.prune(txn, &first, &catalog, now))?;
+        }
         Ok(())
     }
 
@@ -163,9 +195,30 @@ impl Follower {
                 collections.keys().for_each(|collection| lane.assembly.follow(collection));
                 lane.rewind(&mut *self.reader)?;
             }
-            self.collections = collections;
+            let before = std::mem::replace(&mut self.collections, collections);
+            self.view.watchers.wake_where(|_| true);
+            self.tell_of_loaded(&before)?;
         }
         Ok(())
+    }
+
+    /// The reads that followed these feeds' last hints were refused.
+    fn tell_of_loaded(&self, before: &Catalog) -> Result<()> {
+        let is_loaded = |name: &str| {
+            let [was, is] =
+                [before, &self.collections].map(|all| all.get(name).map(|it| it.loading));
+            (was, is) == (Some(true), Some(false))
+        };
+        if !before.keys().any(|name| is_loaded(name)) {
+            return Ok(());
+        }
+        self.view.store.read(|rows| {
+            for feed in crate::Snapshot::new(rows, self.view.lanes()).feeds(b"")? {
+                let feed = feed?.0.feed;
+                self.view.moves.tell(is_loaded(&feed.collection).then_some((feed, None)));
+            }
+            Ok(())
+        })
     }
 
     fn collect_survey(&mut self) {
@@ -217,11 +270,14 @@ impl Follower {
         }
         for (lane, _, state) in steps {
             if std::mem::replace(&mut self.lanes[lane as usize].stored, state.clone()) != state {
-                self.view.watchers.wake_where(|feed| self.view.lane_of(&feed.tenant) == lane);
+                self.view.watchers.wake_where(|tenant| self.view.lane_of(tenant) == lane);
             }
         }
         for (lane, status) in self.lanes.iter_mut().zip(statuses) {
-            lane.publish(status, &self.view, &mut self.scribe);
+            lane.publish(
+                Status { quarantined: self.mender.quarantined(lane.lane), ..status },
+                &self.view,
+            );
         }
         Ok(())
     }
@@ -273,20 +329,15 @@ impl Followed {
         self.assembly.status(|name| reader.read_to(&Topic::Feed(name.clone()).partition(self.lane)))
     }
 
-    fn publish(&mut self, mut status: Status, view: &View, scribe: &mut Scribe) {
+    fn publish(&mut self, status: Status, view: &View) {
         let (freshness, published) = &view.lanes[self.lane as usize];
         let applied_to = status.applied_to;
         self.last_confirmed_at = status.confirmed_at.unwrap_or(self.last_confirmed_at);
         let label = [self.lane.to_string()];
         METRICS.lag.with_label_values(&label).set(self.last_confirmed_at.elapsed().as_secs_f64());
-        status.mismatched_feeds = match status.settled {
-            true => scribe.report_mismatches(self.lane),
-            false => published.borrow().mismatched_feeds,
-        };
         if status != *published.borrow() {
             if status.settled {
-                let mismatched = status.mismatched_feeds;
-                METRICS.mismatched_feeds.with_label_values(&label).set(mismatched as i64);
+                METRICS.mismatched_feeds.with_label_values(&label).set(status.quarantined as i64);
                 METRICS.short_partitions.with_label_values(&label).set(status.short.len() as i64);
             }
             METRICS.settled.with_label_values(&label).set(status.settled.into());

@@ -5,11 +5,14 @@
 
 mod follower;
 mod lane;
+pub mod manual;
+mod mender;
 mod metrics;
 mod strand;
 mod survey;
 mod tables;
 mod traced;
+pub mod walk;
 mod watchers;
 
 use std::{
@@ -30,7 +33,7 @@ use scrollgate_protocol::{CollectionName, Feed, Tenant, limits};
 use scrollgate_store::Store;
 use tokio::sync::watch;
 
-pub use tables::{FeedState, Latest, Snapshot, Tip};
+pub use tables::{Evidence, FeedId, FeedState, LaneState, Latest, Snapshot, Tip};
 pub use watchers::FeedWatch;
 use watchers::Watchers;
 
@@ -68,8 +71,8 @@ pub struct Status {
     pub drained: bool,
     /// The partitions that end before the record that the position names, and how far each is read.
     pub short: BTreeMap<CollectionName, Offset>,
-    /// Feeds whose objects do not add up to their checksum, when the lane was last settled.
-    pub mismatched_feeds: usize,
+    /// The number of feeds that disagree with their writer even after a rebuild.
+    pub quarantined: usize,
 }
 
 impl Status {
@@ -85,6 +88,8 @@ pub struct Services {
     pub log: Arc<dyn Log>,
     pub control: Arc<Control>,
     pub view: Arc<View>,
+    /// How often to look for what has expired.
+    pub retention_interval: Duration,
 }
 
 pub struct View {
@@ -93,6 +98,7 @@ pub struct View {
     watchers: Arc<Watchers>,
     moves: News<Feed, Option<String>>,
     survey_wanted: AtomicBool,
+    is_corrupt: AtomicBool,
 }
 
 impl View {
@@ -101,6 +107,7 @@ impl View {
         control: &Arc<Control>,
         directory: &Path,
         keep: Keep,
+        prune_every: Duration,
         background: &Background,
     ) -> scrollgate_log::Result<Arc<Self>> {
         let identity = format!("{} {} {} {keep:?}", tables::LAYOUT, log.id(), log.lanes());
@@ -113,8 +120,9 @@ impl View {
             watchers: Arc::default(),
             moves: News::default(),
             survey_wanted: AtomicBool::new(false),
+            is_corrupt: AtomicBool::new(false),
         });
-        let follower = follower::Follower::new(&view, log, control, keep)?;
+        let follower = follower::Follower::new(&view, log, control, keep, prune_every)?;
         background.thread("view", move |background| follower.run(background));
         Ok(view)
     }
@@ -141,7 +149,11 @@ impl View {
 
     /// Runs `read` on the view as it is now. `read` must not wait for anything.
     pub fn read<T>(&self, read: impl FnOnce(Snapshot) -> Result<T, Error>) -> Result<T, Error> {
-        self.store.read(|rows| read(Snapshot::new(rows, self.lanes())))
+        self.store.read(|rows| read(Snapshot::new(rows, self.lanes()))).inspect_err(|error| {
+            if matches!(error, Error::Store(error) if error.is_corruption()) {
+                self.is_corrupt.store(true, Ordering::Relaxed);
+            }
+        })
     }
 
     /// Waits until the lane is settled, and has every change that was answered with 200 before
@@ -173,8 +185,8 @@ impl View {
         &self.moves
     }
 
-    /// Tells when the feed moves, or its lane stops being settled.
-    pub fn watch(&self, feed: &Feed) -> FeedWatch {
-        self.watchers.watch(feed)
+    /// Tells when a feed moves, or any of the tenant's. Also when its lane or the collections change.
+    pub fn watch(&self, tenant: &Tenant, collection: Option<&CollectionName>) -> FeedWatch {
+        self.watchers.watch((tenant.clone(), collection.cloned()))
     }
 }

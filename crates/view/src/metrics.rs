@@ -11,6 +11,8 @@ pub struct Metrics {
     pub mismatched_feeds: IntGaugeVec,
     pub short_partitions: IntGaugeVec,
     pub applied: IntCounter,
+    pub pruned: IntCounter,
+    pub rebuilds: IntCounter,
 }
 
 pub static METRICS: LazyLock<Metrics> = LazyLock::new(|| register().expect("names are unique"));
@@ -26,11 +28,19 @@ fn register() -> prometheus::Result<Metrics> {
         settled: by_lane("scrollgate_view_settled", "1 while the lane can be read.")?,
         mismatched_feeds: by_lane(
             "scrollgate_view_mismatched_feeds",
-            "Feeds whose objects do not add up to their writer's checksum.",
+            "Feeds that disagree with their writer's checksum even after a rebuild.",
         )?,
         short_partitions: by_lane(
             "scrollgate_view_short_partitions",
             "Feed partitions that lack the last record that their writer committed.",
+        )?,
+        pruned: register_int_counter!(
+            "scrollgate_view_pruned_changes_total",
+            "Superseded changes dropped from the view."
+        )?,
+        rebuilds: register_int_counter!(
+            "scrollgate_view_rebuilds_total",
+            "Feeds read from the log again because they disagreed with their writer."
         )?,
         applied: register_int_counter!(
             "scrollgate_view_applied_changes_total",

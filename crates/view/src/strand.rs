@@ -1,10 +1,10 @@
 //! One collection's partition in one lane: what was read from it, and what is held back.
 
-use std::collections::VecDeque;
+use std::{cmp::Ordering, collections::VecDeque};
 
 use scrollgate_log::{
     Offset,
-    format::{FeedRecord, Mark},
+    format::{Event, FeedRecord, Mark},
 };
 
 use crate::Tip;
@@ -16,8 +16,17 @@ pub struct Held {
 
 impl Held {
     pub fn size(&self) -> usize {
-        size_of::<Self>() + self.record.line.len() + self.record.id.len()
+        size_of::<Self>()
+            + match &self.record.event {
+                Event::Change { id, line, .. } => id.len() + line.len(),
+                Event::Tombstone { id } => id.len(),
+                Event::Horizon(_) => 0,
+            }
     }
+}
+
+pub fn is_numbered(record: &FeedRecord) -> bool {
+    !matches!(record.event, Event::Tombstone { .. })
 }
 
 /// How a record fits those before it.
@@ -28,6 +37,8 @@ pub enum Fit {
     AfterGap,
     /// It belongs to another life of the partition.
     Break,
+    /// It belongs to this life, but its number has been passed.
+    Repeat,
 }
 
 #[derive(Default)]
@@ -53,18 +64,20 @@ impl Strand {
     }
 
     pub fn fit(&self, record: &FeedRecord) -> Fit {
-        let stamp = &record.stamp;
-        match self.seen.map(|seen| seen.mark) {
-            Some(last) if last.generation != stamp.generation || last.number >= stamp.number => {
-                Fit::Break
-            }
-            last if last.map_or(0, |last| last.number) + 1 == stamp.number => Fit::Next,
-            _ => Fit::AfterGap,
+        let (stamp, last) = (&record.stamp, self.seen.map(|seen| seen.mark));
+        let expected = last.map_or(0, |last| last.number) + u64::from(is_numbered(record));
+        match stamp.number.cmp(&expected) {
+            _ if last.is_some_and(|last| last.generation != stamp.generation) => Fit::Break,
+            Ordering::Less => Fit::Repeat,
+            Ordering::Equal => Fit::Next,
+            Ordering::Greater => Fit::AfterGap,
         }
     }
 
     pub fn hold(&mut self, held: Held) {
-        self.seen = Some(Tip::of(&held));
+        if is_numbered(&held.record) {
+            self.seen = Some(Tip::of(&held));
+        }
         self.held.push_back(held);
     }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use foldhash::HashMap;
-use scrollgate_log::trace;
+use scrollgate_log::{format::Event, trace};
 use scrollgate_protocol::{Feed, Timestamp};
 use tracing::Span;
 
@@ -23,7 +23,7 @@ impl<'a> Traced<'a> {
         let (mut traced, now) = (Self::default(), Timestamp::now());
         for (collection, records) in steps.flat_map(|step| &step.apply) {
             for record in records.iter().map(|held| &held.record) {
-                if let Some(parent) = &record.traceparent
+                if let Event::Change { traceparent: Some(parent), .. } = &record.event
                     && now.since(record.stamp.time) < OLDEST
                 {
                     let span = || trace::join(tracing::info_span!("apply"), parent);

@@ -4,37 +4,45 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
-use scrollgate_protocol::Feed;
+use scrollgate_protocol::{CollectionName, Feed, Tenant};
 use tokio::sync::watch;
+
+/// Without a collection, all of the tenant's.
+type Subject = (Tenant, Option<CollectionName>);
 
 #[derive(Default)]
 pub struct Watchers {
-    feeds: Mutex<HashMap<Feed, watch::Sender<()>>>,
+    feeds: Mutex<HashMap<Subject, watch::Sender<()>>>,
 }
 
 impl Watchers {
-    pub fn watch(self: &Arc<Self>, feed: &Feed) -> FeedWatch {
+    pub fn watch(self: &Arc<Self>, feed: Subject) -> FeedWatch {
         let moved = self.feeds.lock().entry(feed.clone()).or_default().subscribe();
-        FeedWatch { watchers: Arc::clone(self), feed: feed.clone(), moved: Some(moved) }
+        FeedWatch { watchers: Arc::clone(self), feed, moved: Some(moved) }
     }
 
     pub fn wake(&self, moved: &[Feed]) {
         let feeds = self.feeds.lock();
-        moved.iter().filter_map(|feed| feeds.get(feed)).for_each(|sender| sender.send_replace(()));
+        let subjects = moved.iter().flat_map(|Feed { tenant, collection }| {
+            [Some(collection.clone()), None].map(|collection| (tenant.clone(), collection))
+        });
+        subjects
+            .filter_map(|subject| feeds.get(&subject))
+            .for_each(|sender| sender.send_replace(()));
     }
 
-    pub fn wake_where(&self, chosen: impl Fn(&Feed) -> bool) {
+    pub fn wake_where(&self, chosen: impl Fn(&Tenant) -> bool) {
         let feeds = self.feeds.lock();
         feeds
             .iter()
-            .filter(|(feed, _)| chosen(feed))
+            .filter(|((tenant, _), _)| chosen(tenant))
             .for_each(|(_, sender)| sender.send_replace(()));
     }
 }
 
 pub struct FeedWatch {
     watchers: Arc<Watchers>,
-    feed: Feed,
+    feed: Subject,
     /// An option only so that it can be dropped under the lock.
     moved: Option<watch::Receiver<()>>,
 }

@@ -21,9 +21,11 @@ pub enum Code {
     MethodNotAllowed,
     Timeout,
     Rejected,
+    NotEmpty,
     CursorExpired,
     TooLarge,
     RateLimited,
+    FeedLoading,
     Unavailable,
 }
 
@@ -40,11 +42,11 @@ impl Code {
             Self::NotFound => StatusCode::NOT_FOUND,
             Self::MethodNotAllowed => StatusCode::METHOD_NOT_ALLOWED,
             Self::Timeout => StatusCode::REQUEST_TIMEOUT,
-            Self::Rejected => StatusCode::CONFLICT,
+            Self::Rejected | Self::NotEmpty => StatusCode::CONFLICT,
             Self::CursorExpired => StatusCode::GONE,
             Self::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
             Self::RateLimited => StatusCode::TOO_MANY_REQUESTS,
-            Self::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
+            Self::FeedLoading | Self::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
         }
     }
 }
@@ -93,7 +95,7 @@ impl Problem {
             (status, [(CONTENT_TYPE, "application/problem+json")], body).into_response();
         response.headers_mut().extend(match code {
             Code::Unauthorized => Some((WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))),
-            Code::RateLimited | Code::Unavailable => {
+            Code::RateLimited | Code::FeedLoading | Code::Unavailable => {
                 Some((RETRY_AFTER, HeaderValue::from_static("1")))
             }
             _ => None,

@@ -68,6 +68,7 @@ impl Cluster {
 #[ignore = "needs Kafka; use tests/run"]
 fn feeds_stay_right_through_kill_9_of_each_process() {
     let cluster = Cluster::start();
+    cluster.gateways[0].put_collection("users", json!({ "history": "1h" }));
     let replicas = cluster.under_traffic(|tenants| {
         for node in cluster.workers.iter().chain(&cluster.gateways) {
             node.stop(Signal::SIGKILL);
@@ -101,7 +102,7 @@ fn a_frozen_worker_loses_its_lanes_and_does_no_harm_on_waking() {
 #[ignore = "needs Kafka; use tests/run"]
 fn feeds_stay_right_when_rebuilt_from_a_compacted_topic() {
     let cluster = Cluster::start();
-    cluster.kafka.compact_eagerly("feed.users");
+    cluster.kafka.compact_eagerly("feed.users", &[]);
     let replicas = cluster.under_traffic(|tenants| {
         let early: Vec<_> = tenants
             .iter()

@@ -46,6 +46,7 @@ struct Verdict {
     tenant: Tenant,
     collections: Scope,
     expires_at: Option<Timestamp>,
+    history_from: Option<Timestamp>,
 }
 
 pub struct Forward {
@@ -79,8 +80,9 @@ impl Forward {
         let verdict = self.verdicts.try_get_with(Sha256::digest(authorization).into(), ask).await;
         let verdict =
             verdict.map_err(|_| Problem::retry_later("the credential cannot be checked now"))?;
-        let Verdict { tenant, collections, expires_at } = verdict.ok_or_else(unknown)?;
-        let grant = Grant { collections, expires_at, ..Grant::unlimited(tenant) };
+        let Verdict { tenant, collections, expires_at, history_from } =
+            verdict.ok_or_else(unknown)?;
+        let grant = Grant { collections, expires_at, history_from, ..Grant::unlimited(tenant) };
         grant.is_valid().then_some(grant).ok_or_else(unknown)
     }
 
@@ -96,11 +98,13 @@ impl Forward {
         }
         let Answer { tenant, collections, expires_at, history_from } =
             remote::json(response).await?;
-        if history_from.is_some() {
-            return Err("history_from is not supported by this version".into());
-        }
         let tenant = remote::tenant(&tenant).ok_or("its `tenant` is not a tenant's name")?;
-        Ok(Some(Verdict { tenant, collections: collections.map(remote::collections), expires_at }))
+        Ok(Some(Verdict {
+            tenant,
+            collections: collections.map(remote::collections),
+            expires_at,
+            history_from,
+        }))
     }
 
     /// Revokes the grant once the provider no longer stands by it, or cannot be asked.
@@ -109,7 +113,11 @@ impl Forward {
             tokio::time::sleep(REMEMBER_FOR).await;
             let Some(grant) = grant.upgrade() else { return };
             let now = self.check(&authorization).await;
-            if !now.is_ok_and(|now| now.tenant == grant.tenant && now.covers(&grant.collections)) {
+            if !now.is_ok_and(|now| {
+                now.tenant == grant.tenant
+                    && now.covers(&grant.collections)
+                    && now.history_from <= grant.history_from
+            }) {
                 return grant.revoked.cancel();
             }
         }

@@ -116,7 +116,14 @@ impl Jwt {
             None => None,
         };
         let expires_at = claims["exp"].as_f64().ok_or_else(|| lacks("exp"))?;
+        let history_from = match claims["history_from"].as_f64() {
+            Some(seconds) => Some(Timestamp((seconds * 1000.0) as u64)),
+            None => {
+                Option::deserialize(&claims["history_from"]).map_err(|_| lacks("history_from"))?
+            }
+        };
         let grant = Grant {
+            history_from,
             tenant,
             collections: collections.map(remote::collections),
             expires_at: Some(Timestamp((expires_at * 1000.0) as u64)),

@@ -1,9 +1,12 @@
 use std::sync::Arc;
 
-use axum::{extract::State, response::IntoResponse};
+use axum::{extract::State, http::StatusCode, response::IntoResponse};
+use futures_util::future::join_all;
 use scrollgate_control::{self as control, Settings, Shortening};
-use scrollgate_protocol::CollectionName;
-use scrollgate_web::{Code, Json, ListParameters, NoParameters, Path, Problem, Query};
+use scrollgate_log::Topic;
+use scrollgate_protocol::{CollectionName, limits};
+use scrollgate_view::{FeedId, FeedState};
+use scrollgate_web::{Code, Json, ListParameters, NoParameters, Path, Problem, ProblemBody, Query};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
@@ -28,7 +31,7 @@ impl From<&control::Collection> for Collection {
             id_field: collection.id_field.clone(),
             history: collection.history.to_string(),
             tombstone_retention: collection.tombstone_retention.to_string(),
-            loading: false,
+            loading: collection.loading,
         }
     }
 }
@@ -77,11 +80,63 @@ pub async fn get_collection(
     Path(name): Path<String>,
     _: Query<NoParameters>,
 ) -> Result<axum::Json<Collection>, Problem> {
+    Ok(axum::Json(current(&gateway, &name).await?.as_ref().into()))
+}
+
+pub async fn current(gateway: &Gateway, name: &str) -> Result<Arc<control::Collection>, Problem> {
     gateway.control.catch_up().await?;
-    match gateway.control.collections().get(name.as_str()) {
-        Some(collection) => Ok(axum::Json(collection.as_ref().into())),
-        None => Err(Code::NotFound.because("there is no such collection; PUT makes one")),
+    let found = gateway.control.collections().get(name).cloned();
+    found.ok_or_else(|| Code::NotFound.because("there is no such collection; PUT makes one"))
+}
+
+/// Remove a collection
+#[utoipa::path(
+    delete, path = "/admin/collections/{name}", tag = "admin", security(("admin_token" = [])),
+    params(("name" = String, Path)),
+    responses(
+        (status = 204, description = "It is gone. Made again, it inherits nothing."),
+        (status = 409, body = ProblemBody, content_type = "application/problem+json", description = "It has live objects."),
+    ),
+)]
+pub async fn remove_collection(
+    State(gateway): State<Arc<Gateway>>,
+    _: Admin,
+    Path(name): Path<String>,
+    _: Query<NoParameters>,
+) -> Result<StatusCode, Problem> {
+    let collection = current(&gateway, &name).await?;
+    // Feeds that were emptied a moment ago got only a 202, and should count as empty.
+    let inbox = Topic::Inbox.partitions(gateway.view.lanes());
+    let ends = gateway.log.ends(&inbox).await?.into_iter().zip(0..).map(|(end, lane)| {
+        let last = end.ok().and_then(|end| end.checked_sub(1));
+        gateway.view.wait_for(lane, move |status| status.last_decided() >= last)
+    });
+    let decided = tokio::time::timeout(limits::FRESHNESS_WAIT, join_all(ends)).await;
+    decided.map_err(|_| Problem::retry_later("changes are still waiting to be decided"))?;
+    gateway.catch_up_everywhere().await?;
+
+    let (view, incarnation) = (Arc::clone(&gateway.view), collection.incarnation);
+    let owner = tokio::task::spawn_blocking(move || {
+        view.read(|snapshot| {
+            (0..view.lanes()).try_for_each(|lane| snapshot.lane(lane).map(drop))?;
+            let has_objects = |(id, state): &(FeedId, FeedState)| {
+                (&*id.feed.collection, id.incarnation) == (&name, incarnation)
+                    && state.tally.count > 0
+            };
+            Ok(snapshot
+                .feeds(b"")?
+                .find(|feed| feed.as_ref().map_or(true, has_objects))
+                .transpose()?)
+        })
+    });
+    if let Some((id, _)) = owner.await.map_err(Problem::retry_later)?? {
+        let tenant = &*id.feed.tenant;
+        return Err(Code::NotEmpty.because(format_args!(
+            "it has live objects, such as those of {tenant:?}; empty its feeds first"
+        )));
     }
+    gateway.control.remove_collection(&collection).await?;
+    Ok(StatusCode::NO_CONTENT)
 }
 
 /// List the collections

@@ -9,7 +9,7 @@ use scrollgate_control::{self as control, KeyTerms};
 use scrollgate_protocol::{CollectionName, Tenant, Timestamp};
 use scrollgate_web::{Code, Json, ListParameters, NoParameters, Path, Problem, Query};
 use secrecy::ExposeSecret;
-use serde::{Deserialize, Serialize, de::IgnoredAny};
+use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::{Gateway, access::Admin};
@@ -23,9 +23,9 @@ pub struct NewKey {
     collections: Option<BTreeSet<CollectionName>>,
     #[schema(value_type = Option<String>, format = DateTime)]
     expires_at: Option<Timestamp>,
-    /// Not supported by this version.
+    /// Older changes are shown only while they are the latest for their id.
     #[schema(value_type = Option<String>, format = DateTime)]
-    history_from: Option<IgnoredAny>,
+    history_from: Option<Timestamp>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -41,11 +41,13 @@ struct Key {
     created_at: Timestamp,
     #[schema(value_type = Option<String>, format = DateTime)]
     expires_at: Option<Timestamp>,
+    #[schema(value_type = Option<String>, format = DateTime)]
+    history_from: Option<Timestamp>,
 }
 
 impl Key {
     fn of(key: &control::Key) -> Self {
-        let KeyTerms { label, collections, expires_at } = key.terms.clone();
+        let KeyTerms { label, collections, expires_at, history_from } = key.terms.clone();
         Self {
             id: key.id.clone(),
             key: None,
@@ -53,6 +55,7 @@ impl Key {
             collections,
             created_at: key.created_at,
             expires_at,
+            history_from,
         }
     }
 }
@@ -76,12 +79,10 @@ pub async fn create_key(
     _: Query<NoParameters>,
     Json(NewKey { label, collections, expires_at, history_from }): Json<NewKey>,
 ) -> Result<impl IntoResponse, Problem> {
-    if history_from.is_some() {
-        return Err(Code::InvalidRequest
-            .because("history_from is not supported by this version; leave it out"));
-    }
-    let (key, secret) =
-        gateway.control.issue_key(tenant, KeyTerms { label, collections, expires_at }).await?;
+    let (key, secret) = gateway
+        .control
+        .issue_key(tenant, KeyTerms { label, collections, expires_at, history_from })
+        .await?;
     let key = Key { key: Some(secret.expose_secret().into()), ..Key::of(&key) };
     Ok((StatusCode::CREATED, [(CACHE_CONTROL, "no-store")], axum::Json(key)))
 }

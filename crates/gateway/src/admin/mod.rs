@@ -1,6 +1,9 @@
 //! The admin routes. Each takes [`Admin`](crate::access::Admin) first, which checks the token.
 
 mod collections;
+mod damage;
+mod export;
+mod feeds;
 mod keys;
 mod lanes;
 mod rejects;
@@ -15,7 +18,17 @@ use crate::{Gateway, console, feed, hints};
 pub fn routes() -> OpenApiRouter<Arc<Gateway>> {
     OpenApiRouter::new()
         .routes(routes!(collections::list_collections))
-        .routes(routes!(collections::get_collection, collections::put_collection))
+        .routes(routes!(
+            collections::get_collection,
+            collections::put_collection,
+            collections::remove_collection
+        ))
+        .routes(routes!(damage::list_damage))
+        .routes(routes!(export::export))
+        .routes(routes!(export::import))
+        .routes(routes!(feeds::empty_feed))
+        .routes(routes!(feeds::put_feed_state))
+        .routes(routes!(feeds::erase_tenant))
         .routes(routes!(keys::create_key, keys::list_keys))
         .routes(routes!(keys::revoke_key))
         .routes(routes!(lanes::list_lanes))

@@ -7,18 +7,20 @@ use axum::{
     http::header::CONTENT_TYPE,
     response::{IntoResponse, Response},
 };
-use scrollgate_log::Proof;
 use scrollgate_protocol::{
     Cursor, Digest, Feed, FeedTag, Tally, Tenant, json,
     limits::{LISTED_DIGESTS, LOOKED_UP_IDS},
-    line::{self, Framing::Ndjson},
+    line::{Checkpoint, Framing::Ndjson},
 };
-use scrollgate_view::{Error, FeedState, Snapshot};
+use scrollgate_view::{Error, FeedId, FeedState, Snapshot, walk::Refusal};
 use scrollgate_web::{Code, Path, Problem, Query};
 use serde::Deserialize;
 use utoipa::IntoParams;
 
-use super::reader::Page;
+use super::{
+    page::{Limit, Page},
+    reader::refusal,
+};
 use crate::{
     Gateway,
     access::{Access, Admin},
@@ -42,25 +44,31 @@ async fn answer(
     collection: &str,
     write: impl FnOnce(Snapshot, &FeedState, Cursor, &mut Vec<u8>) -> Result<(), Error> + Send + 'static,
 ) -> Result<Response, Problem> {
-    let collection = gateway.collection_for(access, collection).await?.name.clone();
-    let (feed, view) =
-        (Feed { tenant: access.tenant.clone(), collection }, Arc::clone(&gateway.view));
-    view.catch_up(view.lane_of(&feed.tenant), Proof::Watermark).await?;
+    gateway.collection_for(access, collection).await?;
+    let collections = gateway.fresh_collections(&access.tenant).await?;
+    let collection = Arc::clone(collections.get(collection).ok_or_else(crate::no_collection)?);
+    let feed = Feed { tenant: access.tenant.clone(), collection: collection.name.clone() };
+    let (view, heeds_loading) = (Arc::clone(&gateway.view), !access.is_provider());
     let turn = gateway.quotas.begin_scan(&feed.tenant).await?;
     let scan = tokio::task::spawn_blocking(move || {
-        let _turn = turn;
+        let (_turn, tag) = (turn, FeedTag::of(&feed));
         view.read(|snapshot| {
-            let (state, mut lines) = (snapshot.feed(&feed)?, Vec::new());
-            let head = state.cursor(FeedTag::of(&feed));
-            write(snapshot, &state, head, &mut lines)?;
-            Ndjson.write_checkpoint(&mut lines, &head, state.tally);
-            Ok(lines)
+            let state = snapshot.feed(&FeedId { feed, incarnation: collection.incarnation })?;
+            if heeds_loading && (collection.loading || state.horizon.loading) {
+                return Ok(None);
+            }
+            let mut page = Page::new(Ndjson, Limit { changes: usize::MAX, bytes: usize::MAX });
+            write(snapshot, &state, state.cursor(tag), &mut page.bytes)?;
+            page.close(&state.cursor(tag), &Checkpoint::Feed(state.tally));
+            Ok(Some(page))
         })
     });
-    let lines = scan.await.map_err(Problem::retry_later)??;
-    let memory = gateway.quotas.page_bytes.take(&access.tenant, lines.len());
-    let memory = memory.ok_or_else(|| Code::RateLimited.because("too many answers are unread"))?;
-    let body = Page::closed(lines, memory).into_bytes();
+    let page = scan.await.map_err(Problem::retry_later)??;
+    let mut page = page.ok_or_else(|| refusal(Refusal::Loading))?;
+    let memory = gateway.quotas.page_bytes.take(&access.tenant, page.bytes.len());
+    page.memory =
+        Some(memory.ok_or_else(|| Code::RateLimited.because("too many answers are unread"))?);
+    let body = page.into_bytes();
     Ok(([(CONTENT_TYPE, Ndjson.content_type())], body).into_response())
 }
 
@@ -88,10 +96,12 @@ fn write_digests(
 ) -> Result<(), Error> {
     let (mut first, mut sums) = (Vec::new(), BTreeMap::<u128, Tally>::new());
     for object in snapshot.objects(feed, hashes)? {
-        let (hash, latest) = object?;
-        let Some(digest) = latest.state.digest() else { continue };
+        let (hash, latest, id) = object?;
+        let Some(digest) = latest.state.digest().filter(|_| !latest.is_void(&feed.horizon)) else {
+            continue;
+        };
         sums.entry(hash >> (128 - 4 * digits.min(32))).or_default().replace(None, Some(digest));
-        first.extend((first.len() <= LISTED_DIGESTS).then_some((latest, digest)));
+        first.extend((first.len() <= LISTED_DIGESTS).then_some((id, digest)));
     }
     if first.len() > LISTED_DIGESTS {
         for (prefix, Tally { count, checksum }) in sums {
@@ -102,9 +112,8 @@ fn write_digests(
         }
         return Ok(());
     }
-    for (latest, digest) in first {
-        let id = line::object_id(snapshot.line_of(feed, &latest)?).ok_or(Error::Damaged)?;
-        let id = json::quote(&id);
+    for (id, digest) in first {
+        let id = json::quote(id);
         let id = json::escape_line_separators(&id);
         let _ = writeln!(out, r#"{{"object_id":{id},"digest":"{digest}"}}"#);
     }
@@ -134,7 +143,7 @@ async fn objects(
             }
         }
         for (after, line) in lines {
-            Ndjson.write_change(out, &Cursor { after, ..head }, line);
+            Ndjson.write_change(out, &Cursor { after, ..head }, None, line);
         }
         Ok(())
     })

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use axum::{Json, extract::State};
-use scrollgate_log::Proof;
-use scrollgate_protocol::{CollectionName, Feed, FeedTag, Tenant};
+use scrollgate_control::Collection;
+use scrollgate_protocol::{Feed, FeedTag, Tally, Tenant};
+use scrollgate_view::{Error, FeedId};
 use scrollgate_web::{NoParameters, Path, Problem, Query};
 use serde::Serialize;
 use utoipa::ToSchema;
@@ -16,12 +17,23 @@ use crate::{
 
 #[derive(Serialize, ToSchema)]
 pub struct Feeds {
-    feeds: Vec<Checkpoint>,
+    feeds: Vec<Listed>,
+}
+
+#[derive(Default, Serialize, ToSchema)]
+struct Listed {
+    collection: String,
+    /// Left out for a feed that is loading or damaged.
+    #[serde(flatten)]
+    checkpoint: Option<Checkpoint>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    loading: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    damaged: bool,
 }
 
 #[derive(Serialize, ToSchema)]
 struct Checkpoint {
-    collection: String,
     cursor: String,
     count: u64,
     /// 32 hex digits.
@@ -56,24 +68,29 @@ pub async fn list_feeds_on_behalf(
     list(&gateway, &Access::on_behalf_of(tenant, admin)).await
 }
 
-async fn list(
-    Gateway { control, view, .. }: &Gateway,
-    access: &Access,
-) -> Result<Json<Feeds>, Problem> {
-    let lane = view.lane_of(&access.tenant);
-    tokio::try_join!(control.catch_up(), view.catch_up(lane, Proof::Watermark))?;
-    let feeds = view.read(|snapshot| {
-        let checkpoint = |collection: &CollectionName| {
-            let feed = Feed { tenant: access.tenant.clone(), collection: collection.clone() };
-            let state = snapshot.feed(&feed)?;
-            Ok(Checkpoint {
-                collection: collection.to_string(),
-                cursor: state.cursor(FeedTag::of(&feed)).to_string(),
-                count: state.tally.count,
-                checksum: state.tally.checksum.to_string(),
-            })
+async fn list(gateway: &Gateway, access: &Access) -> Result<Json<Feeds>, Problem> {
+    let collections = gateway.fresh_collections(&access.tenant).await?;
+    let feeds = gateway.view.read(|snapshot| {
+        let describe = |collection: &Arc<Collection>| {
+            let feed = Feed { tenant: access.tenant.clone(), collection: collection.name.clone() };
+            let (tag, mut listed) = (
+                FeedTag::of(&feed),
+                Listed { collection: collection.name.to_string(), ..Listed::default() },
+            );
+            let state = match snapshot.feed(&FeedId { feed, incarnation: collection.incarnation }) {
+                Err(Error::Damaged) => return Ok(Listed { damaged: true, ..listed }),
+                state => state?,
+            };
+            listed.loading = collection.loading || state.horizon.loading;
+            if !listed.loading || access.is_provider() {
+                let (cursor, Tally { count, checksum }) =
+                    (state.cursor(tag).to_string(), state.tally);
+                listed.checkpoint =
+                    Some(Checkpoint { cursor, count, checksum: checksum.to_string() });
+            }
+            Ok(listed)
         };
-        control.collections().keys().filter(|name| access.may_read(name)).map(checkpoint).collect()
+        collections.values().filter(|it| access.may_read(&it.name)).map(describe).collect()
     })?;
     Ok(Json(Feeds { feeds }))
 }

@@ -2,11 +2,12 @@
 
 mod compare;
 mod list;
+mod page;
 mod reader;
 mod request;
 mod stream;
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use axum::{
     extract::State,
@@ -17,7 +18,8 @@ use axum::{
     middleware::map_response,
     response::{IntoResponse, Response},
 };
-use scrollgate_protocol::{Feed, Tenant, limits};
+use scrollgate_protocol::{ACCOUNT, Tenant, limits};
+use scrollgate_view::walk::Selection;
 use scrollgate_web::{Code, PREFERENCE_APPLIED, Path, Problem, ProblemBody, Query, next_link};
 use tokio::time::Instant;
 use tower_http::{CompressionLevel, compression::CompressionLayer};
@@ -27,7 +29,8 @@ use crate::{
     Gateway,
     access::{Access, Admin},
 };
-use reader::{Limit, Reader};
+use page::Limit;
+use reader::Reader;
 use request::{Mode, Parameters, Request};
 use stream::Stream;
 
@@ -60,6 +63,8 @@ fn finish(routes: OpenApiRouter<Arc<Gateway>>) -> OpenApiRouter<Arc<Gateway>> {
 ///
 /// Each line is a change or a checkpoint, and has a `cursor`. Apply it, and save the cursor. A page
 /// that reaches the end of the feed closes with a checkpoint. Any other has a `Link` to the next.
+///
+/// The collection `_all` is the whole account as one feed.
 #[utoipa::path(
     get, path = "/feed/{collection}", tag = "feed", security(("key" = [])),
     params(("collection" = String, Path), Parameters, request::Headers),
@@ -110,17 +115,18 @@ async fn read(
     name: &str,
     request: Request,
 ) -> Result<Response, Problem> {
-    let collection = gateway.collection_for(&access, name).await?.name.clone();
-    let feed = Feed { tenant: access.tenant.clone(), collection };
+    let selection =
+        select(&gateway, &access, name, request.parameters.collections.as_deref()).await?;
     let place = match request.mode {
         Mode::Page => None,
         _ => gateway.quotas.open_stream(&access).inspect(|_| access.keep_checking())?,
     };
-    let mut reader = Reader::open(&gateway, feed, request.start, request.framing).await?;
+    let mut reader =
+        Reader::open(Arc::clone(&gateway), &access, selection, request.start, request.framing)?;
 
     let limit = Limit { changes: request.page_size, bytes: limits::PAGE_BYTES };
-    let (page, applied) = match request.mode {
-        Mode::Stream => return Stream::respond(gateway, access, reader, place).await,
+    let (mut page, applied) = match request.mode {
+        Mode::Stream => return Stream::respond(access, reader, place).await,
         Mode::Page => (reader.page(limit).await?, None),
         Mode::LongPoll(wait) => {
             let (deadline, mut watch) = (Instant::now() + wait, reader.watch());
@@ -137,12 +143,40 @@ async fn read(
             (page, Some([(PREFERENCE_APPLIED, format!("wait={}", wait.as_secs()))]))
         }
     };
-    let next = Parameters {
-        cursor: Some(reader.cursor().to_string()),
-        limit: request.limit,
-        ..Parameters::default()
-    };
-    let link = next_link((!page.closed).then_some(next));
-    Ok(([(CONTENT_TYPE, request.framing.content_type())], link, applied, page.into_bytes())
-        .into_response())
+    let mut content_type = request.framing.content_type();
+    if request.parameters.format.is_some() {
+        page.make_document(&reader.cursor());
+        content_type = "application/json";
+    }
+    let next = || Parameters { cursor: Some(reader.cursor().to_string()), ..request.parameters };
+    let link = next_link((!page.is_closed()).then(next));
+    Ok(([(CONTENT_TYPE, content_type)], link, applied, page.into_bytes()).into_response())
+}
+
+async fn select(
+    gateway: &Gateway,
+    access: &Access,
+    name: &str,
+    collections: Option<&str>,
+) -> Result<Selection, Problem> {
+    let mut named = BTreeSet::new();
+    match collections {
+        None if name != ACCOUNT => {
+            return Ok(Selection::One(gateway.collection_for(access, name).await?.name.clone()));
+        }
+        Some(_) if name != ACCOUNT => {
+            return Err(Code::InvalidRequest.because("`collections` is only for /feed/_all"));
+        }
+        Some("") => {
+            return Err(Code::InvalidRequest.because("collections is empty; leave it out for all"));
+        }
+        _ => {}
+    }
+    for name in collections.iter().flat_map(|names| names.split(',')) {
+        named.insert(gateway.collection_for(access, name.trim()).await?.name.clone());
+    }
+    Ok(Selection::Account {
+        named: collections.map(|_| named),
+        allowed: access.collections.clone(),
+    })
 }

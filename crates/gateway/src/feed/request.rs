@@ -6,9 +6,9 @@ use axum::http::{HeaderMap, header::ACCEPT};
 use scrollgate_protocol::{Cursor, line::Framing};
 use scrollgate_web::{Code, Prefer, Problem, page_size};
 use serde::{Deserialize, Serialize};
-use utoipa::IntoParams;
+use utoipa::{IntoParams, ToSchema};
 
-#[derive(Default, Serialize, Deserialize, IntoParams)]
+#[derive(Clone, Serialize, Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub struct Parameters {
@@ -17,9 +17,20 @@ pub struct Parameters {
     /// The most changes in a page: 1,000 by default, capped at 10,000.
     #[param(minimum = 1)]
     pub limit: Option<u64>,
+    /// `json` gives a page or a long poll as `{"changes","cursor","has_more","checkpoint"}`.
+    #[param(inline)]
+    pub format: Option<Format>,
+    /// With `_all`: the collections to read, comma separated. Left out, all that the key may read.
+    pub collections: Option<String>,
     /// For a browser's `EventSource` alone, in place of `Authorization`: a credential that expires.
     #[serde(skip_serializing)]
     pub access_token: Option<String>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Format {
+    Json,
 }
 
 #[derive(IntoParams)]
@@ -53,19 +64,22 @@ pub struct Request {
     pub mode: Mode,
     pub framing: Framing,
     pub page_size: usize,
-    /// As it was given, for the next page's link.
-    pub limit: Option<u64>,
+    /// As they were given, for the next page's link.
+    pub parameters: Parameters,
 }
 
 impl Request {
-    pub fn new(
-        Parameters { cursor, limit, access_token }: Parameters,
-        headers: &HeaderMap,
-    ) -> Result<Self, Problem> {
+    pub fn new(parameters: Parameters, headers: &HeaderMap) -> Result<Self, Problem> {
+        let Parameters { cursor, limit, access_token, format, .. } = &parameters;
         if access_token.is_some() {
             return Err(Code::InvalidRequest.because("access_token cannot go with `Authorization`"));
         }
         let (prefer, events) = (Prefer::of(headers), accepts_events(headers));
+        if format.is_some() && (events || prefer.stream) {
+            return Err(
+                Code::InvalidRequest.because("format=json is for pages, and not for streams")
+            );
+        }
         let last_event = headers.get("last-event-id").filter(|id| events && !id.is_empty());
         let last_event = last_event.map(|id| String::from_utf8_lossy(id.as_bytes()));
         Ok(Self {
@@ -80,8 +94,8 @@ impl Request {
                 prefer.wait.map_or(Mode::Page, Mode::LongPoll)
             },
             framing: if events { Framing::ServerSentEvents } else { Framing::Ndjson },
-            page_size: page_size(limit)?,
-            limit,
+            page_size: page_size(*limit)?,
+            parameters,
         })
     }
 }

@@ -1,6 +1,6 @@
 //! Streams. The connection pulls one chunk at a time, so a reader that stops costs one chunk.
 
-use std::{convert::Infallible, sync::Arc};
+use std::convert::Infallible;
 
 use axum::{
     body::{Body, Bytes},
@@ -11,16 +11,16 @@ use futures_util::{StreamExt, stream};
 use scrollgate_protocol::limits::{self, KIB};
 use scrollgate_view::FeedWatch;
 use scrollgate_web::{PREFERENCE_APPLIED, Portion, Problem};
+use tokio::time::Instant;
 
-use super::reader::{Limit, Reader};
-use crate::{Gateway, access::Access, metrics::METRICS};
+use super::{page::Limit, reader::Reader};
+use crate::{access::Access, metrics::METRICS};
 
 /// Tells nginx to pass the response on as it comes.
 pub const NO_BUFFERING: HeaderName = HeaderName::from_static("x-accel-buffering");
 const CHUNK: Limit = Limit { changes: usize::MAX, bytes: 256 * KIB };
 
 pub struct Stream {
-    gateway: Arc<Gateway>,
     access: Access,
     reader: Reader,
     watch: FeedWatch,
@@ -30,7 +30,6 @@ pub struct Stream {
 
 impl Stream {
     pub async fn respond(
-        gateway: Arc<Gateway>,
         access: Access,
         mut reader: Reader,
         place: Option<Portion>,
@@ -39,12 +38,12 @@ impl Stream {
         // Read before the headers go out, so that an error can have its status.
         let first = reader.page(CHUNK).await?;
         let headers = [
-            (CONTENT_TYPE, reader.framing().content_type()),
+            (CONTENT_TYPE, reader.framing.content_type()),
             (PREFERENCE_APPLIED, "stream"),
             (NO_BUFFERING, "no"),
         ];
         METRICS.streams.inc();
-        let this = Self { gateway, access, reader, watch, caught_up: first.closed, _place: place };
+        let this = Self { access, reader, watch, caught_up: first.is_closed(), _place: place };
         let rest = stream::unfold(this, |mut this| async { Some((this.next().await?, this)) });
         let chunks = stream::iter([first.into_bytes()]).chain(rest).map(Ok::<_, Infallible>);
         Ok((headers, Body::from_stream(chunks)).into_response())
@@ -52,20 +51,28 @@ impl Stream {
 
     /// Any error just ends the stream. The reader meets it again when it reconnects.
     async fn next(&mut self) -> Option<Bytes> {
-        if self.caught_up {
-            tokio::select! {
-                () = self.watch.moved() => {}
-                () = tokio::time::sleep(limits::HEARTBEAT) => {}
-                () = self.gateway.draining.cancelled() => {}
-                () = self.access.ended() => {}
+        let (draining, before) = (self.reader.gateway.draining.clone(), self.reader.cursor());
+        let heartbeat = Instant::now() + limits::HEARTBEAT;
+        loop {
+            if self.caught_up {
+                tokio::select! {
+                    () = self.watch.moved() => {}
+                    () = tokio::time::sleep_until(heartbeat) => {}
+                    () = draining.cancelled() => {}
+                    () = self.access.ended() => {}
+                }
+            }
+            if draining.is_cancelled() || !self.access.is_valid() {
+                return None;
+            }
+            let page = self.reader.page(CHUNK).await.ok()?;
+            // A wake-up may have been for a collection that is none of this reader's business.
+            let is_news = !self.caught_up || self.reader.cursor() != before;
+            if is_news || heartbeat <= Instant::now() {
+                self.caught_up = page.is_closed();
+                return Some(page.into_bytes());
             }
         }
-        if self.gateway.draining.is_cancelled() || !self.access.is_valid() {
-            return None;
-        }
-        let page = self.reader.page(CHUNK).await.ok()?;
-        self.caught_up = page.closed;
-        Some(page.into_bytes())
     }
 }
 

@@ -15,12 +15,15 @@ use scrollgate_log::{
 };
 use scrollgate_protocol::limits::{self, MIB};
 use scrollgate_web::{Code, Problem, Tokens};
-use tokio::{sync::Semaphore, time::timeout};
+use tokio::{
+    sync::{OnceCell, Semaphore},
+    time::timeout,
+};
 
 use crate::{Services, metrics::METRICS};
 use backlog::{Backlog, Load, Room};
 use receipts::{Expected, Receipts};
-pub use route::routes;
+pub use route::{admin_routes, routes};
 
 /// A request within both is one batch for each lane, and so is never split by a checkpoint.
 const BATCH_CHANGES: usize = 1_000;
@@ -29,7 +32,9 @@ const BATCH_BYTES: usize = 4 * MIB;
 pub struct Intake {
     services: Services,
     tokens: Arc<Tokens>,
-    receipts: Receipts,
+    /// A gateway seldom takes changes, and reads the receipts only from the first time on.
+    receipts: OnceCell<Receipts>,
+    background: Background,
     backlog: Backlog,
     large_bodies: Arc<Semaphore>,
 }
@@ -58,19 +63,21 @@ struct Accepted {
 }
 
 impl Intake {
-    pub(crate) async fn start(
-        services: Services,
-        tokens: Arc<Tokens>,
-        background: &Background,
-    ) -> Result<Self> {
-        let receipts = Receipts::start(&services.log, background).await?;
-        Ok(Self {
+    pub fn new(services: Services, tokens: Arc<Tokens>, background: &Background) -> Arc<Self> {
+        Arc::new(Self {
             backlog: Backlog::new(&services.view),
             services,
             tokens,
-            receipts,
+            receipts: OnceCell::new(),
+            background: background.clone(),
             large_bodies: Semaphore::new(upload::LARGE_BODIES).into(),
         })
+    }
+
+    pub(crate) async fn receipts(&self) -> Result<&Receipts> {
+        self.receipts
+            .get_or_try_init(|| Receipts::start(&self.services.log, &self.background))
+            .await
     }
 
     /// Sorts the changes into batches by lane, and keeps their order within each.
@@ -116,7 +123,7 @@ impl Intake {
                 // It is too late to refuse, and a writer that stands still gains nothing from a wait.
                 is_paced = room.is_some();
             }
-            let receipt = self.receipts.expect(id);
+            let receipt = self.receipts().await?.expect(id);
             let offset = self.services.log.append(&Topic::Inbox.partition(lane), record).await?;
             if let Some(room) = room.take() {
                 self.backlog.free_once_decided(lane, offset, room);

@@ -14,9 +14,10 @@ use scrollgate_log::{
     trace,
 };
 use scrollgate_protocol::{
-    Change, CollectionName, Cursor, Feed, FeedTag, Tenant,
+    Change, CollectionName, Cursor, FeedTag, Tenant,
     body::{self, BadChange, Defaults},
 };
+use scrollgate_view::FeedId;
 use scrollgate_web::{
     Chunks, Code, PREFERENCE_APPLIED, Power, Prefer, Problem, ProblemBody, Query,
 };
@@ -33,6 +34,10 @@ use super::{
 
 pub fn routes() -> OpenApiRouter<Arc<Intake>> {
     OpenApiRouter::new().routes(routes!(ingest))
+}
+
+pub fn admin_routes() -> OpenApiRouter<Arc<Intake>> {
+    OpenApiRouter::new().routes(routes!(ingest_as_admin))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -136,10 +141,28 @@ async fn ingest(
     Ok(accepted.outcomes().await.map_or_else(|| answer::accepted(changes), answer::decided))
 }
 
+/// Write changes through a gateway
+///
+/// The same as `/ingest`, so that `reconcile` and `import` need only one address.
+#[utoipa::path(
+    post, path = "/admin/ingest", tag = "admin", security(("admin_token" = [])), params(Parameters),
+    request_body(content = String, content_type = "application/x-ndjson"),
+    responses((status = 200, body = answer::Outcomes, description = "As for `/ingest`.")),
+)]
+async fn ingest_as_admin(
+    State(intake): State<Arc<Intake>>,
+    headers: HeaderMap,
+    query: Result<Query<Parameters>, Problem>,
+    body: Chunks,
+) -> Result<Response, Refusal> {
+    let query = intake.tokens.require(Power::Admin, &headers).and(query);
+    ingest(State(intake), headers, query, body).await
+}
+
 struct Prepared {
     batches: BTreeMap<Lane, Vec<Packed>>,
     /// The feed that `since` belongs to.
-    repaired: Option<Feed>,
+    repaired: Option<FeedId>,
     turn: Option<OwnedSemaphorePermit>,
 }
 
@@ -157,10 +180,11 @@ impl Intake {
         Ok(Prepared { batches: self.pack(changes, handling), repaired, turn })
     }
 
-    async fn check_unexpired(&self, since: Cursor, feed: &Feed) -> Result<(), Problem> {
+    async fn check_unexpired(&self, since: Cursor, id: &FeedId) -> Result<(), Problem> {
         let view = &self.services.view;
-        view.catch_up(view.lane_of(&feed.tenant), Proof::Probe).await?;
-        if since.leads_to(&view.read(|snapshot| snapshot.feed(feed))?.cursor(since.feed)) {
+        view.catch_up(view.lane_of(&id.feed.tenant), Proof::Probe).await?;
+        let feed = view.read(|snapshot| snapshot.feed(id))?;
+        if since.leads_to(&feed.cursor(since.feed)) && since.after >= feed.horizon.limit() {
             return Ok(());
         }
         Err(Code::CursorExpired
@@ -216,7 +240,7 @@ fn read(
 }
 
 /// The feed that `since` belongs to, which every change must be for. `None` without changes.
-fn one_feed_of(changes: &[Queued], since: Cursor) -> Result<Option<Feed>, Problem> {
+fn one_feed_of(changes: &[Queued], since: Cursor) -> Result<Option<FeedId>, Problem> {
     let mut feeds = changes.iter().map(|queued| &queued.change.feed);
     let Some(feed) = feeds.next() else { return Ok(None) };
     if feeds.any(|other| other != feed) {
@@ -227,5 +251,5 @@ fn one_feed_of(changes: &[Queued], since: Cursor) -> Result<Option<Feed>, Proble
             Code::InvalidCursor.because("`since` is a cursor of another feed than the changes'")
         );
     }
-    Ok(Some(feed.clone()))
+    Ok(Some(FeedId { feed: feed.clone(), incarnation: changes[0].incarnation }))
 }

@@ -1,36 +1,23 @@
-//! Deciding batches, and turning them into the records of one transaction. No I/O but the view.
+//! Deciding what the inbox holds, and turning it into the records of one transaction. No I/O but the view.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 
-use foldhash::HashMap;
 use scrollgate_control::Collections;
 use scrollgate_log::{
     Record, Topic,
     format::{
-        Batch, FeedRecord, Mark, Outcome, Position, Queued, Receipt, Reject, Rejection, Stamp,
+        Action, Batch, Command, Event, FeedRecord, Horizon, Mark, Mode, Order, Outcome, Position,
+        Queued, Receipt, Reject, Rejection, Stamp,
     },
 };
-use scrollgate_protocol::{Change, Epoch, Feed, ObjectId, Tally, Timestamp, line};
-use scrollgate_view::{Error, FeedState, Latest, Snapshot};
+use scrollgate_protocol::{Change, CollectionName, Epoch, Feed, Tally, Timestamp, line};
+use scrollgate_view::{Error, FeedId, Latest, Snapshot};
 
-use super::Item;
-use crate::{Services, guard};
-
-/// What one transaction changed. It lies over the view until the view has it too.
-#[derive(Default)]
-pub struct Layer {
-    /// The lane sequence after it.
-    pub sequence: u64,
-    feeds: HashMap<Feed, OpenFeed>,
-}
-
-struct OpenFeed {
-    in_view: FeedState,
-    epoch: Epoch,
-    sequence: u64,
-    tally: Tally,
-    objects: HashMap<ObjectId, Latest>,
-}
+use super::{
+    Item,
+    layer::{Layer, OpenFeed},
+};
+use crate::guard;
 
 pub struct Transaction {
     pub records: Vec<(Topic, Record)>,
@@ -39,43 +26,48 @@ pub struct Transaction {
     pub position: Position,
 }
 
+/// What a transaction is decided against.
+pub struct Basis<'a> {
+    pub log_id: &'a str,
+    pub collections: Collections,
+    pub snapshot: Snapshot<'a>,
+    pub older: &'a VecDeque<Layer>,
+    /// Collections whose partition has lost its last records. Nothing is written to them.
+    pub short: &'a BTreeSet<CollectionName>,
+}
+
 pub struct Draft<'a> {
-    log_id: &'a str,
-    collections: Collections,
-    snapshot: Snapshot<'a>,
-    older: &'a VecDeque<Layer>,
+    pub basis: Basis<'a>,
     /// The position's time, as lines spell it.
     time: String,
     made: Transaction,
 }
 
 impl<'a> Draft<'a> {
-    pub fn new(
-        services: &'a Services,
-        snapshot: Snapshot<'a>,
-        older: &'a VecDeque<Layer>,
-        last: &Position,
-    ) -> Self {
-        let position = Position { time: last.time.max(Timestamp::now()), ..last.clone() };
+    pub fn new(basis: Basis<'a>, last: &Position, now: Timestamp) -> Self {
+        let position = Position { time: last.time.max(now), ..last.clone() };
+        let (records, outcomes, layer) = Default::default();
         Self {
-            log_id: services.log.id(),
-            collections: services.control.collections(),
-            snapshot,
-            older,
+            basis,
             time: position.time.to_string(),
-            made: Transaction {
-                records: Vec::new(),
-                outcomes: Vec::new(),
-                layer: Layer::default(),
-                position,
-            },
+            made: Transaction { records, outcomes, layer, position },
         }
+    }
+
+    /// It never falls, whatever the clock does.
+    pub fn now(&self) -> Timestamp {
+        self.made.position.time
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.made.records.is_empty()
     }
 
     pub fn decide(&mut self, item: &Item) -> Result<(), Error> {
         self.made.position.inbox = Some(item.mark);
-        let batch = match &item.batch {
-            Ok(batch) => batch,
+        match &item.order {
+            Ok(Order::Batch(batch)) => self.decide_batch(batch)?,
+            Ok(Order::Command(command)) => self.obey(command)?,
             Err(cause) => {
                 let detail = format!("inbox offset {}: {cause}", item.mark.offset);
                 self.reject(Reject {
@@ -83,22 +75,7 @@ impl<'a> Draft<'a> {
                     detail,
                     ..Reject::default()
                 });
-                return Ok(());
             }
-        };
-        let mut outcomes = Vec::with_capacity(batch.changes.len());
-        for queued in &batch.changes {
-            let outcome = self.decide_change(batch, queued)?;
-            if let Outcome::Rejected(rejection) = outcome {
-                self.reject(reject_of(&queued.change, rejection));
-            }
-            outcomes.push(outcome);
-        }
-        self.made.outcomes.extend(&outcomes);
-        if batch.wants_receipt {
-            self.made
-                .records
-                .push((Topic::Receipts, Receipt { batch: batch.id, outcomes }.to_record()));
         }
         Ok(())
     }
@@ -110,100 +87,170 @@ impl<'a> Draft<'a> {
     }
 
     fn reject(&mut self, reject: Reject) {
-        let reject = Reject { time: self.made.position.time, ..reject };
+        let reject = Reject { time: self.now(), ..reject };
         self.made.records.push((Topic::Rejects, reject.to_record()));
+    }
+
+    fn open(&mut self, id: &FeedId) -> Result<&mut OpenFeed, Error> {
+        self.made.layer.open(self.basis.snapshot, self.basis.older, id)
+    }
+
+    fn obstacle(&self, FeedId { feed, incarnation }: &FeedId) -> Option<Rejection> {
+        if self.basis.collections.live(&feed.collection, *incarnation).is_none() {
+            return Some(Rejection::CollectionRemoved);
+        }
+        self.basis.short.contains(&feed.collection).then_some(Rejection::FeedDamaged)
+    }
+
+    fn decide_batch(&mut self, batch: &Batch) -> Result<(), Error> {
+        let mut outcomes = Vec::with_capacity(batch.changes.len());
+        for queued in &batch.changes {
+            let outcome = self.decide_change(batch, queued)?;
+            if let Outcome::Rejected(rejection) = outcome {
+                let Change { feed, id, version, .. } = &queued.change;
+                self.reject(Reject {
+                    object_id: Some(id.clone()),
+                    version: version.as_ref().map(|version| version.spelling.clone()),
+                    ..reject_of(feed, queued.change.operation(), rejection)
+                });
+            }
+            outcomes.push(outcome);
+        }
+        self.made.outcomes.extend(&outcomes);
+        if batch.wants_receipt {
+            let receipt = Receipt { batch: batch.id, outcomes };
+            self.made.records.push((Topic::Receipts, receipt.to_record()));
+        }
+        Ok(())
     }
 
     fn decide_change(&mut self, batch: &Batch, queued: &Queued) -> Result<Outcome, Error> {
         let Queued { incarnation, ref change } = *queued;
-        let Feed { tenant, collection } = &change.feed;
-        if self.collections.get(collection).is_none_or(|known| known.incarnation != incarnation) {
-            return Ok(Outcome::Rejected(Rejection::CollectionRemoved));
+        let id = FeedId { feed: change.feed.clone(), incarnation };
+        if let Some(rejection) = self.obstacle(&id) {
+            return Ok(Outcome::Rejected(rejection));
         }
-        let Transaction { records, layer, position, .. } = &mut self.made;
-        let feed = match layer.feeds.get_mut(&change.feed) {
-            Some(feed) => feed,
-            None => match OpenFeed::open(self.snapshot, self.older, &change.feed) {
-                Err(Error::Damaged) => return Ok(Outcome::Rejected(Rejection::FeedDamaged)),
-                feed => layer.feeds.entry(change.feed.clone()).or_insert(feed?),
-            },
+        let Basis { snapshot, older, .. } = self.basis;
+        let (lane_sequence, time) = (self.made.position.sequence + 1, self.now());
+        let feed = self.open(&id)?;
+        if feed.is_damaged() {
+            return Ok(Outcome::Rejected(Rejection::FeedDamaged));
+        }
+        let stored = feed.latest(snapshot, older, &id, &change.id)?;
+        let outcome = match batch.mode {
+            // The id may have changed since, and been forgotten.
+            Mode::Repair { since: Some((_, after)) } if after < feed.horizon.limit() => {
+                Outcome::Stale
+            }
+            mode => guard::decide(mode, feed.epoch, stored.as_ref(), change),
         };
-        let stored = feed.latest(self.snapshot, self.older, change)?;
-        let outcome = guard::decide(batch.mode, feed.epoch, stored.as_ref(), change);
         if outcome != Outcome::Applied {
             return Ok(outcome);
         }
 
-        let minted = || Mark { incarnation, generation: rand::random(), number: 0 };
-        let mark = position.marks.entry(collection.clone()).or_insert_with(minted);
         let state = guard::state_after(stored.as_ref(), change);
-        mark.number += 1;
-        position.sequence += 1;
         feed.sequence += 1;
         feed.tally.replace(stored.and_then(|stored| stored.state.digest()), state.digest());
-        feed.objects.insert(change.id.clone(), Latest { state, lane_sequence: position.sequence });
-        if feed.epoch == Epoch::START {
-            feed.epoch = Epoch::of(self.log_id, incarnation, mark.generation);
-        }
-        let record = FeedRecord {
-            tenant: tenant.clone(),
-            incarnation,
-            id: change.id.clone(),
-            stamp: Stamp {
-                generation: mark.generation,
-                number: mark.number,
-                lane_sequence: position.sequence,
-                sequence: feed.sequence,
-                time: position.time,
-                tally: feed.tally,
-            },
-            state,
-            traceparent: batch.traceparent.clone(),
-            line: line::render(change, feed.sequence, &self.time, batch.mode.origin()).into(),
-        };
-        records.push((Topic::Feed(collection.clone()), record.into_record()));
+        feed.objects.insert(change.id.clone(), Latest { state, lane_sequence, time });
+        let sequence = feed.sequence;
+        let line = line::render(change, sequence, &self.time, batch.mode.origin()).into();
+        let traceparent = batch.traceparent.clone();
+        self.write(&id, Event::Change { id: change.id.clone(), state, traceparent, line })?;
         Ok(outcome)
     }
-}
 
-impl OpenFeed {
-    fn open(snapshot: Snapshot, older: &VecDeque<Layer>, feed: &Feed) -> Result<Self, Error> {
-        let in_view = snapshot.feed(feed)?;
-        let (epoch, sequence, tally) = match newest_first(older, feed).next() {
-            Some(newer) => (newer.epoch, newer.sequence, newer.tally),
-            None => (in_view.epoch, in_view.sequence, in_view.tally),
+    fn obey(&mut self, Command { tenant, action, .. }: &Command) -> Result<(), Error> {
+        let (collection, incarnation, operation) = match action {
+            Action::Empty(collection, incarnation) => (collection, *incarnation, "empty"),
+            Action::SetLoading(collection, incarnation, _) => (collection, *incarnation, "state"),
+            Action::Erase => {
+                let in_view = self.basis.snapshot.feeds_of(tenant)?.into_iter().map(|(id, _)| id);
+                let layers = self.basis.older.iter().chain([&self.made.layer]);
+                let newer = layers
+                    .flat_map(|layer| layer.feeds.keys())
+                    .filter(|id| id.feed.tenant == *tenant);
+                let all: BTreeSet<_> = in_view
+                    .chain(newer.cloned())
+                    .map(|id| (id.feed.collection, id.incarnation))
+                    .collect();
+                return all.into_iter().try_for_each(|(collection, incarnation)| {
+                    let feed = Feed { tenant: tenant.clone(), collection };
+                    if self.basis.short.contains(&feed.collection) {
+                        self.reject(reject_of(&feed, "erase", Rejection::FeedDamaged));
+                        return Ok(());
+                    }
+                    self.empty(&FeedId { feed, incarnation }, false)
+                });
+            }
         };
-        Ok(Self { in_view, epoch, sequence, tally, objects: HashMap::default() })
-    }
-
-    fn latest(
-        &self,
-        snapshot: Snapshot,
-        older: &VecDeque<Layer>,
-        change: &Change,
-    ) -> Result<Option<Latest>, Error> {
-        let mut layers = std::iter::once(self).chain(newest_first(older, &change.feed));
-        match layers.find_map(|feed| feed.objects.get(&change.id)) {
-            Some(latest) => Ok(Some(*latest)),
-            None => Ok(snapshot.latest(&self.in_view, &change.id)?),
+        let id = FeedId {
+            feed: Feed { tenant: tenant.clone(), collection: collection.clone() },
+            incarnation,
+        };
+        match (self.obstacle(&id), action) {
+            (Some(rejection), _) => self.reject(reject_of(&id.feed, operation, rejection)),
+            (None, Action::SetLoading(.., loading)) => {
+                self.move_horizon(&id, |it| it.loading = *loading)?
+            }
+            (None, _) => self.empty(&id, true)?,
         }
+        Ok(())
+    }
+
+    pub fn empty(&mut self, id: &FeedId, loading: bool) -> Result<(), Error> {
+        let emptied_at = self.made.position.sequence + 1;
+        self.open(id)?.tally = Tally::default();
+        self.move_horizon(id, |horizon| *horizon = Horizon { emptied_at, loading, ..*horizon })
+    }
+
+    pub fn move_horizon(
+        &mut self,
+        id: &FeedId,
+        change: impl FnOnce(&mut Horizon),
+    ) -> Result<(), Error> {
+        let horizon = &mut self.open(id)?.horizon;
+        let before = *horizon;
+        change(horizon);
+        let horizon = *horizon;
+        if horizon == before { Ok(()) } else { self.write(id, Event::Horizon(horizon)) }
+    }
+
+    /// The feed must already stand as it does after the event.
+    pub fn write(&mut self, id: &FeedId, event: Event) -> Result<(), Error> {
+        let Transaction { records, layer, position, .. } = &mut self.made;
+        let (FeedId { feed: Feed { tenant, collection }, incarnation }, basis) =
+            (id.clone(), &self.basis);
+        let feed = layer.open(basis.snapshot, basis.older, id)?;
+        let minted = || Mark { generation: rand::random(), number: 0 };
+        let mark = position.marks.entry(collection.clone()).or_insert_with(minted);
+        if !matches!(event, Event::Tombstone { .. }) {
+            mark.number += 1;
+            position.sequence += 1;
+        }
+        if feed.epoch == Epoch::START {
+            feed.epoch = Epoch::of(basis.log_id, incarnation, mark.generation);
+        }
+        let stamp = Stamp {
+            generation: mark.generation,
+            number: mark.number,
+            lane_sequence: position.sequence,
+            sequence: feed.sequence,
+            time: position.time,
+            tally: feed.tally,
+        };
+        records.push((
+            Topic::Feed(collection),
+            FeedRecord { tenant, incarnation, stamp, event }.into_record(),
+        ));
+        Ok(())
     }
 }
 
-fn newest_first<'a>(
-    layers: &'a VecDeque<Layer>,
-    feed: &Feed,
-) -> impl Iterator<Item = &'a OpenFeed> {
-    layers.iter().rev().filter_map(move |layer| layer.feeds.get(feed))
-}
-
-fn reject_of(change: &Change, rejection: Rejection) -> Reject {
+fn reject_of(feed: &Feed, operation: &str, rejection: Rejection) -> Reject {
     Reject {
-        tenant: Some(change.feed.tenant.clone()),
-        collection: Some(change.feed.collection.clone()),
-        object_id: Some(change.id.clone()),
-        operation: Some(change.operation().into()),
-        version: change.version.as_ref().map(|version| version.spelling.clone()),
+        tenant: Some(feed.tenant.clone()),
+        collection: Some(feed.collection.clone()),
+        operation: Some(operation.into()),
         code: rejection.code().into(),
         detail: rejection.detail().into(),
         ..Reject::default()

@@ -4,10 +4,10 @@ use std::{collections::VecDeque, time::Duration};
 
 use scrollgate_log::{
     Lane, Reader, Topic,
-    format::{Batch, InboxMark},
+    format::{Action, Batch, InboxMark, Incarnation, Order},
     trace,
 };
-use scrollgate_protocol::limits::MIB;
+use scrollgate_protocol::{CollectionName, limits::MIB};
 use tracing::Span;
 
 use super::Halt;
@@ -21,13 +21,33 @@ const TRANSACTION_CHANGES: usize = 10_000;
 pub struct Item {
     pub mark: InboxMark,
     /// Or why the record is not one.
-    pub batch: Result<Batch, String>,
+    pub order: Result<Order, String>,
 }
 
 impl Item {
+    /// One for each change, or the command's.
+    pub fn collections(&self) -> Vec<(&CollectionName, Incarnation)> {
+        match &self.order {
+            Ok(Order::Batch(batch)) => batch
+                .changes
+                .iter()
+                .map(|it| (&it.change.feed.collection, it.incarnation))
+                .collect(),
+            Ok(Order::Command(command)) => match &command.action {
+                Action::Empty(name, incarnation) | Action::SetLoading(name, incarnation, _) => {
+                    vec![(name, *incarnation)]
+                }
+                Action::Erase => Vec::new(),
+            },
+            Err(_) => Vec::new(),
+        }
+    }
+
     /// Begins a span in the batch's trace, and has the batch's changes carry that on.
     pub fn trace(&mut self, lane: Lane) -> Option<Span> {
-        let Batch { traceparent, changes, .. } = self.batch.as_mut().ok()?;
+        let Ok(Order::Batch(Batch { traceparent, changes, .. })) = &mut self.order else {
+            return None;
+        };
         let parent = traceparent.take()?;
         let span = tracing::info_span!("decide", lane, changes = changes.len());
         let span = trace::join(span, &parent);
@@ -71,7 +91,11 @@ impl Inbox {
         while changes < TRANSACTION_CHANGES
             && let Some(item) = self.items.pop_front()
         {
-            changes += item.batch.as_ref().map_or(0, |batch| batch.changes.len()).max(1);
+            changes += match &item.order {
+                Ok(Order::Batch(batch)) => batch.changes.len().max(1),
+                // Erasing writes a record for each of the tenant's feeds.
+                _ => scrollgate_protocol::limits::COLLECTIONS,
+            };
             items.push(item);
         }
         Ok(items)
@@ -82,7 +106,7 @@ impl Inbox {
         let polled = self.reader.poll(PATIENCE, TRANSACTION_BYTES)?;
         self.items.extend(polled.entries.into_iter().map(|entry| Item {
             mark: InboxMark::of(entry.offset, &entry.record),
-            batch: Batch::from_record(&entry.record).map_err(|error| error.to_string()),
+            order: Order::from_record(&entry.record).map_err(|error| error.to_string()),
         }));
         Ok(polled.out_of_range.is_empty())
     }

@@ -3,21 +3,31 @@
 
 mod draft;
 mod inbox;
+mod layer;
+#[cfg(test)]
+mod simulation;
+mod sweep;
 mod takeover;
 
 use std::{
     collections::{BTreeSet, VecDeque},
     convert::Infallible,
-    time::Duration,
+    sync::Arc,
+    time::{Duration, Instant},
 };
 
-use scrollgate_log::{Background, Lane, NotFresh, Transactor, format::Position};
-use scrollgate_protocol::CollectionName;
+use scrollgate_log::{
+    Background, Lane, NotFresh, Transactor,
+    format::{Order, Position},
+};
+use scrollgate_protocol::{CollectionName, Timestamp};
 use scrollgate_view::Status;
 
 use crate::{Services, metrics::METRICS};
-use draft::{Draft, Layer, Transaction};
+use draft::{Basis, Draft, Transaction};
 use inbox::{Inbox, Item};
+use layer::Layer;
+use sweep::Sweep;
 
 /// The most transactions that the writer runs ahead of the view.
 const LAYERS: usize = 8;
@@ -72,6 +82,8 @@ pub struct Writer<'a> {
     damaged: BTreeSet<CollectionName>,
     /// Collections without a record in this lane, whose partition is known to be empty.
     known_empty: BTreeSet<CollectionName>,
+    sweep: Option<Sweep>,
+    next_sweep_at: Instant,
 }
 
 /// Lets the writer's thread wait for `future`.
@@ -104,9 +116,14 @@ impl Writer<'_> {
                 let _spans: Vec<_> =
                     items.iter_mut().filter_map(|it| it.trace(self.lane)).collect();
                 self.meet_new_collections(&items)?;
-                let transaction = self.decide(&items)?;
+                let (transaction, ()) =
+                    self.draft(|draft| items.iter().try_for_each(|item| draft.decide(item)))?;
                 self.commit(transaction)?;
             }
+            if items.iter().any(|item| matches!(item.order, Ok(Order::Command(_)))) {
+                self.next_sweep_at = Instant::now();
+            }
+            self.sweep()?;
             self.drop_applied_layers();
         }
     }
@@ -133,15 +150,14 @@ impl Writer<'_> {
 
     /// A partition that the position does not name could hold records all the same.
     fn meet_new_collections(&mut self, items: &[Item]) -> Result<(), Halt> {
-        let Services { log, control, view } = self.services;
-        let changes = items.iter().flat_map(|item| &item.batch).flat_map(|batch| &batch.changes);
-        let names = changes.map(|queued| &queued.change.feed.collection);
+        let Services { log, control, view, .. } = self.services;
         let known = control.collections();
-        let is_new = |name: &&CollectionName| {
-            let met = self.position.marks.contains_key(*name) || self.known_empty.contains(*name);
-            !met || !known.contains_key(*name)
+        let is_new = |&(name, incarnation): &(&CollectionName, _)| {
+            let met = self.position.marks.contains_key(name) || self.known_empty.contains(name);
+            !met || !known.knows(name, incarnation)
         };
-        let new: BTreeSet<_> = names.filter(is_new).cloned().collect();
+        let all = items.iter().flat_map(Item::collections);
+        let new: BTreeSet<_> = all.filter(is_new).map(|(name, _)| name.clone()).collect();
         if new.is_empty() {
             return Ok(());
         }
@@ -161,19 +177,61 @@ impl Writer<'_> {
         Ok(())
     }
 
-    fn decide(&mut self, items: &[Item]) -> Result<Transaction, Halt> {
+    /// Takes one step of a sweep, if one is under way or due.
+    fn sweep(&mut self) -> Result<(), Halt> {
+        if self.sweep.is_none() && self.next_sweep_at <= Instant::now() {
+            self.sweep = Some(Sweep::default());
+            self.next_sweep_at = Instant::now() + self.services.retention_interval;
+        }
+        let Some(begun) = self.sweep.clone() else { return Ok(()) };
+        self.wait_for_view(self.position.sequence)?;
+        let (control, lane) = (&self.services.control, self.lane);
+        let (transaction, (sweep, has_ended, is_idle, settings)) = self.draft(|draft| {
+            let mut sweep = begun.clone();
+            let has_ended = sweep.step(draft, lane)?;
+            Ok((sweep, has_ended, draft.is_empty(), draft.basis.collections.clone()))
+        })?;
+        if !is_idle {
+            // A retention may have been raised a moment ago.
+            let is_current = wait(self.background, async { Ok(control.catch_up().await.is_ok()) })?;
+            if !is_current || !Arc::ptr_eq(&settings, &control.collections()) {
+                self.sweep = self.sweep.take().filter(|_| is_current);
+                return Ok(());
+            }
+            self.commit(transaction)?;
+        }
+        if has_ended && sweep.must_repeat {
+            self.next_sweep_at = Instant::now();
+        }
+        self.sweep = (!has_ended).then_some(sweep);
+        Ok(())
+    }
+
+    fn draft<T>(
+        &mut self,
+        fill: impl Fn(&mut Draft) -> Result<T, scrollgate_view::Error>,
+    ) -> Result<(Transaction, T), Halt> {
         if self.layers.len() >= LAYERS {
             self.wait_for_view(self.layers[0].sequence)?;
             self.drop_applied_layers();
         }
         loop {
             let decided = self.services.view.read(|snapshot| {
-                if snapshot.short(self.lane)? != self.damaged {
+                if snapshot.lane(self.lane)?.short != self.damaged {
                     return Ok(None);
                 }
-                let mut draft = Draft::new(self.services, snapshot, &self.layers, &self.position);
-                items.iter().try_for_each(|item| draft.decide(item))?;
-                Ok(Some(draft.finish()))
+                let (log_id, collections) =
+                    (self.services.log.id(), self.services.control.collections());
+                let basis = Basis {
+                    log_id,
+                    collections,
+                    snapshot,
+                    older: &self.layers,
+                    short: &self.damaged,
+                };
+                let mut draft = Draft::new(basis, &self.position, Timestamp::now());
+                let filled = fill(&mut draft)?;
+                Ok(Some((draft.finish(), filled)))
             });
             match decided {
                 Err(scrollgate_view::Error::Unsettled) => {

@@ -1,6 +1,9 @@
 //! Taking a lane over: fence the last writer, learn what it left, and say so in a position.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::{
+    collections::{BTreeMap, BTreeSet, VecDeque},
+    time::Instant,
+};
 
 use scrollgate_log::{Background, Lane, Topic, format::Position};
 use scrollgate_protocol::{CollectionName, Timestamp};
@@ -55,13 +58,15 @@ impl<'a> Writer<'a> {
             layers,
             damaged,
             known_empty,
+            sweep: None,
+            next_sweep_at: Instant::now(),
         })
     }
 }
 
 impl Inheritance {
     async fn learn(services: &Services, lane: Lane) -> Result<Self, Halt> {
-        let Services { log, control, view } = services;
+        let Services { log, control, view, .. } = services;
         control.catch_up().await?;
         // A watermark could come from a deposed leader, and hide the last writer's last commits.
         let end = log.probe(&Topic::Positions.partition(lane)).await?;

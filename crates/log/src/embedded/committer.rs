@@ -9,7 +9,7 @@ use scrollgate_protocol::{Timestamp, limits::MIB};
 use scrollgate_store::{self as store, Transaction};
 use tokio::sync::{mpsc, oneshot};
 
-use super::{Shared, tables::OpenPartition};
+use super::{Shared, cleaner, tables::OpenPartition};
 use crate::{Background, Error, Lane, Offset, Partition, Record, Result, Topic};
 
 const GROUP_BYTES: usize = 32 * MIB;
@@ -30,13 +30,17 @@ pub enum Work {
         partition: Partition,
         offset: Offset,
     },
+    Clean {
+        partition: Partition,
+        before: Timestamp,
+    },
 }
 
 impl Work {
     fn size(&self) -> usize {
         match self {
             Self::Append { records, .. } => records.iter().map(|(_, record)| record.size()).sum(),
-            Self::Trim { .. } => 0,
+            Self::Trim { .. } | Self::Clean { .. } => 0,
         }
     }
 
@@ -100,6 +104,9 @@ impl Group {
                 records.into_iter().try_fold(0, |_, (topic, record)| {
                     self.open(txn, Partition { topic, lane })?.append(txn, record, now)
                 })
+            }
+            Work::Clean { partition, before } => {
+                cleaner::clean(txn, &partition, before).map(|()| 0)
             }
             Work::Trim { partition, offset } => {
                 self.open(txn, partition)?.trim(txn, offset).map(|()| offset)

@@ -1,6 +1,7 @@
 //! The log of a single process, kept in its data directory.
 
 mod archive;
+mod cleaner;
 mod committer;
 mod reader;
 mod tables;
@@ -17,7 +18,7 @@ use std::{
 
 use async_trait::async_trait;
 use parking_lot::{Condvar, Mutex};
-use scrollgate_protocol::CollectionName;
+use scrollgate_protocol::{CollectionName, Timestamp};
 use scrollgate_store::Store;
 use tokio::sync::{mpsc, oneshot, watch};
 
@@ -111,13 +112,25 @@ impl Log for EmbeddedLog {
         Ok(self.shared.end(partition))
     }
 
-    /// Partitions need no making, and feeds keep every record.
+    /// Partitions need no making, and keep every record until they are compacted.
     async fn keep_history(&self, _: &CollectionName, _: Duration) -> Result<()> {
         Ok(())
     }
 
     async fn set_history(&self, collection: &CollectionName, history: Duration) -> Result<()> {
         self.keep_history(collection, history).await
+    }
+
+    async fn compact(&self, collection: &CollectionName, history: Duration) -> Result<()> {
+        let before = Timestamp::now().less(history);
+        for partition in Topic::Feed(collection.clone()).partitions(self.lanes()) {
+            let end = self.shared.end(&partition);
+            // Asked first, because even an idle job costs an fsync.
+            while self.shared.store.read(|rows| cleaner::has_work(rows, &partition, end, before))? {
+                self.submit(Work::Clean { partition: partition.clone(), before }).await?;
+            }
+        }
+        Ok(())
     }
 
     async fn trim_inbox(&self, lane: Lane, offset: Offset) -> Result<()> {

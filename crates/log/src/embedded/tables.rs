@@ -18,9 +18,13 @@ const ABOUT: Table = Table::number(0);
 /// Partition → [`Extent`].
 const EXTENTS: Table = Table::number(1);
 /// Partition and offset → [`Stored`].
-const RECORDS: Table = Table::number(2);
+pub const RECORDS: Table = Table::number(2);
 /// Partition and the hash of a key → the offset of its latest record.
-const LATEST: Table = Table::number(3);
+pub const LATEST: Table = Table::number(3);
+/// A feed's partition → the offset up to which the cleaner has entered records in [`LATEST`].
+pub const CLEANED: Table = Table::number(4);
+/// A feed's partition, and the time and offset of a record that may go → nothing.
+pub const GARBAGE: Table = Table::number(5);
 
 #[derive(Debug, Clone, Copy, Default, BorshSerialize, BorshDeserialize)]
 pub struct Extent {
@@ -40,7 +44,11 @@ pub fn partition_key(partition: &Partition) -> Vec<u8> {
     format!("{partition}/").into_bytes()
 }
 
-fn record_key(partition: &[u8], offset: Offset) -> Vec<u8> {
+pub fn latest_key(partition: &[u8], key: &[u8]) -> Vec<u8> {
+    [partition, &Digest::of(&[key]).0.to_be_bytes()].concat()
+}
+
+pub fn record_key(partition: &[u8], offset: Offset) -> Vec<u8> {
     [partition, &offset.to_be_bytes()].concat()
 }
 
@@ -112,7 +120,7 @@ impl OpenPartition {
         let offset = self.extent.end;
         self.extent.end += 1;
         if matches!(self.topic, Topic::Positions | Topic::Control | Topic::State) {
-            let latest = [&self.key[..], &Digest::of(&[&key]).0.to_be_bytes()].concat();
+            let latest = latest_key(&self.key, &key);
             if let Some(superseded) = txn.rows().load(LATEST, &latest)? {
                 txn.delete(RECORDS, &record_key(&self.key, superseded))?;
             }
@@ -171,9 +179,14 @@ mod tests {
             append(&store, &topic, "old", Timestamp(1));
             append(&store, &topic, "new", Timestamp(1 << 24));
         }
+        let feed = Topic::Feed("users".parse().unwrap());
+        [1, 2, 3].into_iter().for_each(|time| append(&store, &feed, "line", Timestamp(time)));
+        store
+            .write(|txn| super::super::cleaner::clean(txn, &feed.partition(3), Timestamp(2)))
+            .unwrap();
         let mut dump = String::new();
         let read = store.read(|rows| {
-            for table in [ABOUT, EXTENTS, RECORDS, LATEST] {
+            for table in [ABOUT, EXTENTS, RECORDS, LATEST, CLEANED, GARBAGE] {
                 for row in rows.ascending(table, b"", b"")? {
                     let (key, value) = row?;
                     dump +=

@@ -1,7 +1,7 @@
-//! The inbox: changes that were accepted, and wait for their lane's writer.
+//! The inbox: changes and commands that were accepted, and wait for their lane's writer.
 
 use borsh::{BorshDeserialize, BorshSerialize};
-use scrollgate_protocol::{Change, Epoch, Origin};
+use scrollgate_protocol::{Change, CollectionName, Epoch, Origin, Tenant};
 
 use super::{Malformed, from_borsh, header, open, to_borsh};
 use crate::Record;
@@ -56,19 +56,60 @@ impl Mode {
     }
 }
 
+/// Done to a tenant's feeds, in order with its changes.
+#[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub struct Command {
+    pub id: BatchId,
+    pub tenant: Tenant,
+    pub action: Action,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub enum Action {
+    /// Leaves the feed loading.
+    Empty(CollectionName, Incarnation),
+    SetLoading(CollectionName, Incarnation, bool),
+    /// Empties every feed, and leaves none loading.
+    Erase,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Order {
+    Batch(Batch),
+    Command(Command),
+}
+
 #[derive(BorshSerialize, BorshDeserialize)]
 enum Kind {
     Batch,
+    Command,
 }
 
 impl Batch {
     pub fn to_record(&self) -> Record {
-        let value = Some(to_borsh(self));
-        Record { key: to_borsh(&self.id), value, header: header(&Kind::Batch) }
+        Record {
+            key: to_borsh(&self.id),
+            value: Some(to_borsh(self)),
+            header: header(&Kind::Batch),
+        }
     }
+}
 
+impl Command {
+    pub fn to_record(&self) -> Record {
+        Record {
+            key: to_borsh(&self.id),
+            value: Some(to_borsh(self)),
+            header: header(&Kind::Command),
+        }
+    }
+}
+
+impl Order {
     pub fn from_record(record: &Record) -> Result<Self, Malformed> {
-        let (Kind::Batch, value) = open(record)?;
-        from_borsh(value)
+        match open(record)? {
+            (Kind::Batch, value) => from_borsh(value).map(Self::Batch),
+            (Kind::Command, value) => from_borsh(value).map(Self::Command),
+        }
     }
 }

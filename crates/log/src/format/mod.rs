@@ -14,8 +14,8 @@ use bytes::Bytes;
 use serde::{Serialize, de::DeserializeOwned};
 
 use crate::Record;
-pub use feed::{Content, FeedRecord, ObjectState, Stamp};
-pub use inbox::{Batch, BatchId, Incarnation, Mode, Queued};
+pub use feed::{Content, Event, FeedRecord, Horizon, ObjectState, Stamp};
+pub use inbox::{Action, Batch, BatchId, Command, Incarnation, Mode, Order, Queued};
 pub use outcome::{Outcome, Receipt, Reject, Rejection};
 pub use position::{InboxMark, Mark, Position};
 
@@ -60,11 +60,16 @@ fn header(content: &impl BorshSerialize) -> Bytes {
     to_borsh(&(VERSION, content))
 }
 
-fn open<H: BorshDeserialize>(record: &Record) -> Result<(H, &Bytes), Malformed> {
-    match (record.header.split_first(), &record.value) {
-        (Some((&VERSION, header)), Some(value)) => Ok((from_borsh(header)?, value)),
-        _ => Err(Malformed::because("it lacks a value or the scrollgate header")),
+fn open_header<H: BorshDeserialize>(record: &Record) -> Result<H, Malformed> {
+    match record.header.split_first() {
+        Some((&VERSION, header)) => from_borsh(header),
+        _ => Err(Malformed::because("it lacks the scrollgate header")),
     }
+}
+
+fn open<H: BorshDeserialize>(record: &Record) -> Result<(H, &Bytes), Malformed> {
+    let header = open_header(record)?;
+    Ok((header, record.value.as_ref().ok_or_else(|| Malformed::because("it lacks a value"))?))
 }
 
 fn to_borsh(value: &impl BorshSerialize) -> Bytes {

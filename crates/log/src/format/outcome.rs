@@ -66,8 +66,8 @@ impl Rejection {
                  make it again, and send the change again"
             }
             Self::FeedDamaged => {
-                "the log has lost part of this feed, so it takes no changes; \
-                 an operator must recreate the collection's topic, and then all must be sent again"
+                "this feed is damaged, so it takes no changes; \
+                 see /admin/damage, empty the feed, and send all of it again"
             }
         }
     }

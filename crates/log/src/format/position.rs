@@ -6,7 +6,7 @@ use borsh::{BorshDeserialize, BorshSerialize};
 use scrollgate_protocol::{CollectionName, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use super::{Incarnation, Malformed, from_json_record, json_record};
+use super::{Malformed, from_json_record, json_record};
 use crate::{Offset, Record};
 
 /// Names all that the lane has ever written, so the latest position is enough to resume from.
@@ -29,7 +29,6 @@ pub struct Position {
     Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, BorshSerialize, BorshDeserialize,
 )]
 pub struct Mark {
-    pub incarnation: Incarnation,
     pub generation: u64,
     pub number: u64,
 }

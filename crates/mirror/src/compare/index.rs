@@ -8,13 +8,15 @@ use scrollgate_client::{Bucket, Feed, Line, Lines};
 use scrollgate_protocol::{Digest, Tally};
 
 use super::{Difference, Suspects, scratch};
-use crate::{next_line, table::digest, wait};
+use crate::{label, next_line, rows::digest, wait};
 
 pub struct Index(Connection);
 
 /// The feed's changes that the index does not have yet.
 struct Backlog<'a> {
     feed: &'a Feed,
+    /// The one that is compared, if the feed is an account.
+    collection: Option<&'a str>,
     applied_to: String,
     lines: Lines,
     ahead: Option<Line>,
@@ -39,14 +41,30 @@ impl Index {
     }
 
     /// The index must stand at `cursor`. Among the suspects can be ids that have changed since.
-    pub fn compare(self, feed: &Feed, cursor: &str) -> Result<Suspects> {
-        let (suspects, mut prefixes) = (Suspects::new()?, vec![String::new()]);
-        let mut backlog =
-            Backlog { feed, applied_to: cursor.into(), lines: feed.catch_up(cursor), ahead: None };
+    pub fn compare(
+        self,
+        feed: &Feed,
+        collection: Option<&str>,
+        cursor: &str,
+        suspects: &Suspects,
+    ) -> Result<()> {
+        let (own, mut prefixes) =
+            (feed.sibling(collection.unwrap_or(feed.collection())), vec![String::new()]);
+        let mut backlog = Backlog {
+            feed,
+            collection,
+            applied_to: cursor.into(),
+            lines: feed.catch_up(cursor),
+            ahead: None,
+        };
         while let Some(prefix) = prefixes.pop() {
-            let theirs = wait(feed.digests(&prefix))?;
+            let theirs = wait(own.digests(&prefix))?;
             // Otherwise every live write would send the walk down its prefix.
-            backlog.apply_up_to(&theirs.cursor, &self)?;
+            match collection {
+                None => backlog.apply_up_to(&theirs.cursor, &self)?,
+                // An account's cursors cannot be compared with a feed's.
+                Some(_) => backlog.apply_all(&self)?,
+            }
             let (mut objects, mut sums) = (BTreeMap::new(), BTreeMap::new());
             for bucket in theirs.buckets {
                 match bucket {
@@ -55,12 +73,14 @@ impl Index {
                 }
             }
             if sums.is_empty() {
-                self.compare_objects(&prefix, objects, &suspects)?;
+                self.compare_objects(&prefix, objects, |id, how| {
+                    suspects.add(&label(collection, id), how)
+                })?;
             } else {
                 prefixes.extend(self.differing_prefixes(&prefix, &sums)?);
             }
         }
-        Ok(suspects)
+        Ok(())
     }
 
     fn each_under(
@@ -102,18 +122,34 @@ impl Index {
         &self,
         prefix: &str,
         mut theirs: BTreeMap<String, Digest>,
-        suspects: &Suspects,
+        suspect: impl Fn(&str, Difference) -> Result<()>,
     ) -> Result<()> {
         self.each_under(prefix, |_, id, ours| match theirs.remove(id) {
-            None => suspects.add(id, Difference::Extra),
-            Some(theirs) if theirs != ours => suspects.add(id, Difference::Different),
+            None => suspect(id, Difference::Extra),
+            Some(theirs) if theirs != ours => suspect(id, Difference::Different),
             Some(_) => Ok(()),
         })?;
-        theirs.keys().try_for_each(|id| suspects.add(id, Difference::Missing))
+        theirs.keys().try_for_each(|id| suspect(id, Difference::Missing))
     }
 }
 
 impl Backlog<'_> {
+    fn apply(&mut self, line: Line, index: &Index) -> Result<()> {
+        if let Some((id, object)) = line.change().filter(|_| line.collection() == self.collection) {
+            index.set(id, object.map(|object| digest(id, object)))?;
+        }
+        self.applied_to = line.cursor;
+        Ok(())
+    }
+
+    fn apply_all(&mut self, index: &Index) -> Result<()> {
+        let mut lines = self.feed.catch_up(&self.applied_to);
+        while let Some(line) = next_line(&mut lines)? {
+            self.apply(line, index)?;
+        }
+        Ok(())
+    }
+
     fn apply_up_to(&mut self, cursor: &str, index: &Index) -> Result<()> {
         while *self.applied_to < *cursor {
             let line = match self.ahead.take() {
@@ -126,12 +162,7 @@ impl Backlog<'_> {
                     self.ahead = Some(line);
                     break;
                 }
-                Some(line) => {
-                    if let Some((id, object)) = line.change() {
-                        index.set(id, object.map(|object| digest(id, object)))?;
-                    }
-                    self.applied_to = line.cursor;
-                }
+                Some(line) => self.apply(line, index)?,
             }
         }
         Ok(())

@@ -8,7 +8,7 @@ use scrollgate_client::Feed;
 use serde::Serialize;
 
 use super::scratch;
-use crate::next_line;
+use crate::{label, next_line};
 
 /// Bounds a report's memory.
 const LISTED: u32 = 100_000;
@@ -68,7 +68,9 @@ impl Suspects {
         let mut lines = feed.catch_up(cursor);
         while let Some(line) = next_line(&mut lines)? {
             if let Some((id, _)) = line.change() {
-                self.0.prepare_cached("DELETE FROM suspects WHERE id = ?")?.execute([id])?;
+                self.0
+                    .prepare_cached("DELETE FROM suspects WHERE id = ?")?
+                    .execute([label(line.collection(), id)])?;
             }
         }
         Ok(())

@@ -95,7 +95,7 @@ impl Database for Postgres {
     fn begin(&mut self, intent: Intent) -> Result<()> {
         Ok(self.client.batch_execute(match intent {
             Intent::Read => "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY",
-            Intent::Write => "BEGIN ISOLATION LEVEL READ COMMITTED",
+            Intent::Write => "BEGIN ISOLATION LEVEL READ COMMITTED; SET CONSTRAINTS ALL DEFERRED",
         })?)
     }
 

@@ -58,7 +58,7 @@ impl Database for Sqlite {
     fn begin(&mut self, intent: Intent) -> Result<()> {
         Ok(self.connection.execute_batch(match intent {
             Intent::Read => "BEGIN",
-            Intent::Write => "BEGIN IMMEDIATE",
+            Intent::Write => "BEGIN IMMEDIATE; PRAGMA defer_foreign_keys = ON",
         })?)
     }
 

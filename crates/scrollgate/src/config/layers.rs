@@ -11,17 +11,10 @@ use clap::{ArgMatches, Args, Command, FromArgMatches};
 use super::{ADMIN_TOKEN, Config, INGEST_TOKEN, tokens_in};
 
 /// Variables without a flag of `serve`.
-const OTHER_VARIABLES: [&str; 6] = [
-    ADMIN_TOKEN,
-    INGEST_TOKEN,
-    "SCROLLGATE_INGEST_URL",
-    "SCROLLGATE_LOG",
-    "SCROLLGATE_URL",
-    "SCROLLGATE_KEY",
-];
+const OTHER_VARIABLES: [&str; 5] =
+    [ADMIN_TOKEN, INGEST_TOKEN, "SCROLLGATE_LOG", "SCROLLGATE_URL", "SCROLLGATE_KEY"];
 /// An operator who sets one of these relies on it, so it must not be ignored.
-const UNSUPPORTED_VARIABLES: [&str; 3] =
-    ["SCROLLGATE_RETENTION_INTERVAL", "SCROLLGATE_SHARD", "SCROLLGATE_SHARDS"];
+const UNSUPPORTED_VARIABLES: [&str; 2] = ["SCROLLGATE_SHARD", "SCROLLGATE_SHARDS"];
 
 /// The flags and variables that were given, to be laid over the file.
 pub struct Flags(ArgMatches);

@@ -76,6 +76,10 @@ pub struct Config {
     #[arg(long, env = "SCROLLGATE_LANES")]
     pub lanes: Lane,
 
+    /// How often to look for expired history and deletes [default: 1m]
+    #[arg(long, env = "SCROLLGATE_RETENTION_INTERVAL", value_name = "DURATION")]
+    pub retention_interval: Interval,
+
     /// Each tenant's quota on this gateway; 0 lifts it [default: 500]
     #[arg(long, env = "SCROLLGATE_TENANT_REQUESTS_PER_SECOND", value_name = "N")]
     pub tenant_requests_per_second: u32,
@@ -134,6 +138,7 @@ impl Default for Config {
             log_format: LogFormat::Text,
             topic_prefix: "scrollgate".into(),
             lanes: 12,
+            retention_interval: Interval(Duration::from_mins(1)),
             tenant_requests_per_second: 500,
             tenant_streams: 100,
             max_connections: 20_000,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Result, anyhow, ensure};
 use backon::{ExponentialBuilder, Retryable};
 use reqwest::{Client, Method, RequestBuilder, StatusCode, Url, header::LINK, redirect};
 use scrollgate_client::Feed;
@@ -28,7 +28,8 @@ pub struct Answer {
 
 impl Answer {
     pub fn success(self) -> Result<Value> {
-        let is_ours = self.body.is_object() || self.status == StatusCode::NO_CONTENT;
+        let is_ours = self.body.is_object()
+            || [StatusCode::ACCEPTED, StatusCode::NO_CONTENT].contains(&self.status);
         if self.status.is_success() && is_ours { Ok(self.body) } else { Err(self.failure()) }
     }
 
@@ -51,15 +52,10 @@ impl Api {
         let is_local = matches!(base.host_str(), Some("127.0.0.1" | "localhost" | "[::1]"));
         let http = if is_local { http.no_proxy() } else { http };
         Ok(Self {
-            http: http.connect_timeout(CONNECT_TIMEOUT).timeout(TIMEOUT).build()?,
+            http: http.connect_timeout(CONNECT_TIMEOUT).read_timeout(TIMEOUT).build()?,
             base,
             token,
         })
-    }
-
-    /// Another listener that takes the same token.
-    pub fn at(&self, base: Url) -> Result<Self> {
-        Self::new(base, self.token.clone())
     }
 
     /// A tenant's feed, on its behalf.
@@ -91,11 +87,9 @@ impl Api {
                 link.and_then(|link| Some(link.strip_prefix("<?")?.split_once('>')?.0.into()));
             let status = response.status();
             let body = serde_json::from_slice(&response.bytes().await?).unwrap_or_default();
-            anyhow::Ok(Answer { status, body, next })
+            Ok(Answer { status, body, next })
         };
-        let answer = answer.await.map_err(|error| anyhow!("{}", error.root_cause()));
-        answer
-            .with_context(|| format!("no answer from {}", self.base.origin().ascii_serialization()))
+        answer.await.map_err(|error| self.silence(&error))
     }
 
     /// Sends again while the server is busy or away. But one that has never answered is more likely
@@ -118,6 +112,23 @@ impl Api {
         let backoff =
             ExponentialBuilder::new().with_max_delay(Duration::from_secs(10)).with_max_times(8);
         attempt.retry(backoff).notify(|error, _| warn(error)).await?
+    }
+
+    /// Leaves the body to be read.
+    pub async fn download(&self, path: &[&str]) -> Result<reqwest::Response> {
+        let response =
+            self.request(Method::GET, path).send().await.map_err(|it| self.silence(&it))?;
+        let status = response.status();
+        if status == StatusCode::OK {
+            return Ok(response);
+        }
+        Err(Answer { status, body: response.json().await.unwrap_or_default(), next: None }
+            .failure())
+    }
+
+    fn silence(&self, error: &reqwest::Error) -> anyhow::Error {
+        let origin = self.base.origin().ascii_serialization();
+        anyhow!("no answer from {origin}: {}", scrollgate_log::root_cause(error))
     }
 
     pub async fn call(&self, request: RequestBuilder) -> Result<Value> {

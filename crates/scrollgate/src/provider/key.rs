@@ -30,6 +30,9 @@ enum Action {
         /// In RFC 3339, such as 2027-03-01T00:00:00Z
         #[arg(long, value_name = "TIME")]
         expires_at: Option<Timestamp>,
+        /// Show older changes only while they are the latest for their id
+        #[arg(long, value_name = "TIME")]
+        history_from: Option<Timestamp>,
     },
     /// List a tenant's keys
     List {
@@ -50,16 +53,15 @@ impl KeyCommand {
         let Self { action, common } = self;
         let api = common.api(&[ADMIN_TOKEN])?;
         match action {
-            Action::Create { tenant, label, collections, expires_at } => {
-                let terms =
-                    json!({ "label": label, "collections": collections, "expires_at": expires_at });
+            Action::Create { tenant, label, collections, expires_at, history_from } => {
+                let terms = json!({ "label": label, "collections": collections, "expires_at": expires_at, "history_from": history_from });
                 let request = api.request(Method::POST, &["admin", "tenants", &tenant, "keys"]);
                 let key = api.call(request.json(&terms)).await?;
                 common.output.report(&key, [describe(&key, "key", &[])])
             }
             Action::List { tenant } => {
                 let keys = api.list(&["admin", "tenants", &tenant, "keys"]).await?;
-                let members = ["created_at", "expires_at", "label", "collections"];
+                let members = ["created_at", "expires_at", "history_from", "label", "collections"];
                 common.output.report(
                     &json!({ "keys": keys }),
                     keys.iter().map(|key| describe(key, "id", &members)),

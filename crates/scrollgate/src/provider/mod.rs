@@ -1,6 +1,7 @@
 //! The provider's commands. They call a server's private listener.
 
 mod api;
+mod backup;
 mod collection;
 mod key;
 mod push;
@@ -14,6 +15,7 @@ use serde_json::Value;
 
 use crate::{config, output::Output};
 pub use api::Api;
+pub use backup::{Export, Import};
 pub use collection::CollectionCommand;
 pub use key::KeyCommand;
 pub use push::Push;

@@ -5,7 +5,7 @@ use std::{io::BufReader, path::PathBuf, thread, time::Duration};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::Args;
-use reqwest::{Method, Url};
+use reqwest::Method;
 use rusqlite::{Connection, OptionalExtension};
 use scrollgate_client::{Event, Feed};
 use scrollgate_mirror::{
@@ -45,9 +45,6 @@ pub struct Reconcile {
     /// Repair even if that deletes most of the feed
     #[arg(long, requires = "repair")]
     confirm: bool,
-    /// An ingest worker's private listener, where the roles run apart [default: --url]
-    #[arg(long, env = "SCROLLGATE_INGEST_URL", value_name = "URL")]
-    ingest_url: Option<Url>,
     #[command(flatten)]
     common: Common,
 }
@@ -72,7 +69,8 @@ impl Reconcile {
     fn compare(&self, api: &Api, feed: &Feed, id_field: &str, since: &str) -> Result<()> {
         let (export, index) =
             self.read_export(id_field).with_context(|| self.file.display().to_string())?;
-        let suspects = index.compare(feed, since)?;
+        let suspects = Suspects::new()?;
+        index.compare(feed, None, since, &suspects)?;
         if !suspects.is_empty()? {
             thread::sleep(self.settle);
         }
@@ -130,8 +128,7 @@ impl Reconcile {
     }
 
     fn repair(&self, api: &Api, Export(export): &Export, suspects: &Suspects) -> Result<()> {
-        let ingest = self.ingest_url.clone().map(|url| api.at(url)).transpose()?;
-        let (ingest, mut body) = (ingest.as_ref().unwrap_or(api), String::new());
+        let mut body = String::new();
         let mut lookup = export.prepare("SELECT object FROM export WHERE id = ?")?;
         suspects.each(|id| {
             let id_json = json::quote(id);
@@ -140,16 +137,16 @@ impl Reconcile {
                 None => format!("{{\"object_id\":{id_json},\"operation\":\"delete\"}}\n"),
             };
             if body.len() >= PART_BYTES {
-                self.send(ingest, std::mem::take(&mut body))
+                self.send(api, std::mem::take(&mut body))
             } else {
                 Ok(())
             }
         })?;
-        self.send(ingest, body)
+        self.send(api, body)
     }
 
     /// With `since`, sending again is safe: what has been repaired has changed after it.
-    fn send(&self, ingest: &Api, body: String) -> Result<()> {
+    fn send(&self, api: &Api, body: String) -> Result<()> {
         let since = self.since.to_string();
         let query = [
             ("tenant", &*self.tenant),
@@ -157,13 +154,10 @@ impl Reconcile {
             ("mode", "repair"),
             ("since", &since),
         ];
-        let request = || ingest.request(Method::POST, &["ingest"]).query(&query).body(body.clone());
+        let request =
+            || api.request(Method::POST, &["admin", "ingest"]).query(&query).body(body.clone());
         let answer = Handle::current()
-            .block_on(ingest.insist(request, true, |error| tracing::warn!("{error:#}")))?;
-        ensure!(
-            answer.status != 404,
-            "this listener takes no changes; name an ingest worker's with --ingest-url"
-        );
+            .block_on(api.insist(request, true, |error| tracing::warn!("{error:#}")))?;
         answer.success().map(drop)
     }
 }

@@ -18,16 +18,19 @@ const PROGRESS_WITHOUT_END: &str = "{spinner} {bytes}  {bytes_per_sec}";
 
 /// A file, or with `-` standard input, and a bar for its bytes.
 pub fn open(path: &Path) -> anyhow::Result<(Box<dyn Read + Send>, ProgressBar)> {
-    let (input, bar, template): (Box<dyn Read + Send>, _, _) = if path.as_os_str() == "-" {
-        (Box::new(io::stdin()), ProgressBar::no_length(), PROGRESS_WITHOUT_END)
-    } else {
-        (Box::new(File::open(path)?), ProgressBar::new(path.metadata()?.len()), PROGRESS)
-    };
-    Ok((
-        input,
-        bar.with_style(ProgressStyle::with_template(template)?)
-            .with_finish(ProgressFinish::AndClear),
-    ))
+    if path.as_os_str() == "-" {
+        return Ok((Box::new(io::stdin()), bar_for(None)));
+    }
+    Ok((Box::new(File::open(path)?), bar_for(Some(path.metadata()?.len()))))
+}
+
+pub fn bar_for(bytes: Option<u64>) -> ProgressBar {
+    let template = if bytes.is_some() { PROGRESS } else { PROGRESS_WITHOUT_END };
+    let style = ProgressStyle::with_template(template).expect("the templates are valid");
+    bytes
+        .map_or_else(ProgressBar::no_length, ProgressBar::new)
+        .with_style(style)
+        .with_finish(ProgressFinish::AndClear)
 }
 
 pub struct Part {

@@ -50,6 +50,27 @@ impl DataDir {
         self.path.join(name).with_extension("cache")
     }
 
+    /// The same, discarded first if it is corrupt. Finding that out can crash, so another process does.
+    pub async fn kept_cache(&self, name: &str) -> Result<PathBuf> {
+        let path = self.cache(name);
+        if path.exists() {
+            let mut check = tokio::process::Command::new(std::env::current_exe()?);
+            if !check
+                .arg("check-cache")
+                .arg(&path)
+                .kill_on_drop(true)
+                .output()
+                .await?
+                .status
+                .success()
+            {
+                tracing::warn!("{} is corrupt; discarding it, to rebuild it", path.display());
+                fs::remove_dir_all(&path)?;
+            }
+        }
+        Ok(path)
+    }
+
     /// The configured tokens. If there are none, those kept here, which the first start makes.
     pub fn tokens(&self, config: &Config) -> Result<Tokens> {
         if !config.admin_tokens.is_empty() || !config.ingest_tokens.is_empty() {

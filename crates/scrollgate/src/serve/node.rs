@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use anyhow::Result;
 use scrollgate_control::{Control, Error, Shortening};
 use scrollgate_gateway::Gateway;
-use scrollgate_ingest::Ingest;
+use scrollgate_ingest::{Ingest, Intake};
 use scrollgate_log::{Background, Log, embedded::EmbeddedLog, kafka::KafkaLog};
 use scrollgate_view::{Keep, Services, View};
 use scrollgate_web::Tokens;
@@ -20,6 +20,7 @@ const START_PATIENCE: Duration = Duration::from_secs(30);
 
 pub struct Node {
     view: Arc<View>,
+    pub intake: Arc<Intake>,
     pub ingest: Option<Ingest>,
     pub gateway: Option<Arc<Gateway>>,
 }
@@ -37,12 +38,15 @@ impl Node {
         patiently(|| set_up_collections(config, &*log, &control)).await?;
 
         let keep = if config.has(Role::Gateway) { Keep::Lines } else { Keep::States };
-        let view = View::start(&log, &control, &data_dir.cache("view"), keep, background)?;
-        let services = Services { log, control, view: Arc::clone(&view) };
-        let mut node = Self { view, ingest: None, gateway: None };
+        let (cache, retention_interval) =
+            (data_dir.kept_cache("view").await?, config.retention_interval.0);
+        let view = View::start(&log, &control, &cache, keep, retention_interval, background)?;
+        let services = Services { log, control, view: Arc::clone(&view), retention_interval };
+        let intake = Intake::new(services.clone(), Arc::clone(&tokens), background);
+        let mut node = Self { view, intake, ingest: None, gateway: None };
         if config.has(Role::Gateway) {
             let settings = scrollgate_gateway::Settings {
-                tokens: Arc::clone(&tokens),
+                tokens,
                 auth: config.auth.clone(),
                 requests_per_second: config.tenant_requests_per_second,
                 streams: config.tenant_streams,
@@ -52,7 +56,7 @@ impl Node {
             node.gateway = Some(Gateway::start(&services, settings, draining.clone(), background)?);
         }
         if config.has(Role::Ingest) {
-            node.ingest = Some(Ingest::start(services, tokens, background).await?);
+            node.ingest = Some(Ingest::start(services, &node.intake, background).await?);
         }
         Ok(node)
     }

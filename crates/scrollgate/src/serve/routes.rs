@@ -66,10 +66,12 @@ impl Routes {
                 public.merge(scrollgate_gateway::tenant_routes().with_state(Arc::clone(gateway)));
             private =
                 private.merge(scrollgate_gateway::admin_routes().with_state(Arc::clone(gateway)));
+            private = private
+                .merge(scrollgate_ingest::admin_routes().with_state(Arc::clone(&node.intake)));
         }
-        if let Some(ingest) = &node.ingest {
+        if node.ingest.is_some() {
             private =
-                private.merge(scrollgate_ingest::routes().with_state(Arc::clone(&ingest.intake)));
+                private.merge(scrollgate_ingest::routes().with_state(Arc::clone(&node.intake)));
         }
         private = private.merge(node_routes().with_state(Arc::new(node)));
         Self {

@@ -13,8 +13,8 @@ use std::{
 };
 
 use scrollgate_log::{
-    Offset, Topic,
-    format::{Mark, Position},
+    Entry, Offset, Topic,
+    format::{FeedRecord, Mark, Position},
 };
 use scrollgate_protocol::CollectionName;
 
@@ -107,7 +107,17 @@ impl Assembly {
         }
     }
 
-    pub fn receive_position(&mut self, offset: Offset, position: Position) {
+    pub fn receive(&mut self, entry: &Entry) {
+        if let Topic::Feed(collection) = &entry.partition.topic {
+            if let Some(record) = entry.read(FeedRecord::from_record) {
+                self.receive_record(collection, Held { offset: entry.offset, record });
+            }
+        } else if let Some(position) = entry.read(Position::from_record) {
+            self.receive_position(entry.offset, position);
+        }
+    }
+
+    fn receive_position(&mut self, offset: Offset, position: Position) {
         position.marks.keys().for_each(|collection| self.follow(collection));
         for (collection, &lost_at) in &position.lost_at {
             if let Some(strand) = self.strands.get_mut(collection)
@@ -125,7 +135,7 @@ impl Assembly {
         self.waiting.push_back((offset, position.into()));
     }
 
-    pub fn receive_record(&mut self, collection: &CollectionName, held: Held) {
+    fn receive_record(&mut self, collection: &CollectionName, held: Held) {
         let topic = || Topic::Feed(collection.clone());
         if !self.rewinds.is_empty() && self.rewinds.contains(&topic()) {
             return;
@@ -136,12 +146,15 @@ impl Assembly {
             // What is missing was superseded, maybe by records that are not read yet.
             Fit::AfterGap => self.unsettle(),
             // A recreated topic is followed silently at the old offset.
-            Fit::Break if held.offset > strand.break_at => {
+            Fit::Break | Fit::Repeat if held.offset > strand.break_at => {
                 strand.break_at = held.offset;
                 return self.restart(topic());
             }
             // The break is still there on a second reading, so the partition holds both lives.
             Fit::Break => self.forget(collection),
+            Fit::Repeat => {
+                return tracing::warn!(%collection, offset = held.offset, "skipping a copy of an older record");
+            }
         }
         self.held_bytes += held.size();
         self.strand(collection).hold(held);
@@ -193,9 +206,12 @@ impl Assembly {
         let newest = self.waiting.iter().rposition(|(_, position)| is_complete(position));
         if let Some((offset, position)) = newest.and_then(|i| self.waiting.drain(..=i).next_back())
         {
-            self.release(position.sequence);
             self.short = self.missing(&position).map(|(name, _)| name.clone()).collect();
             (self.applied, self.applied_to) = (Some((offset, position)), offset + 1);
+        }
+        // Tombstones can also come after the position that covers them.
+        if let Some(sequence) = self.applied.as_ref().map(|(_, position)| position.sequence) {
+            self.release(sequence);
         }
         // With a position waiting, the cleaner may have removed others just before it.
         if self.waiting.is_empty() && !self.rewinds.contains(&Topic::Positions) {
@@ -219,7 +235,10 @@ impl Assembly {
     }
 
     fn release(&mut self, up_to: u64) {
-        for (collection, strand) in self.strands.iter_mut().filter(|(_, s)| !s.held.is_empty()) {
+        let is_due = |held: &Held| held.record.stamp.lane_sequence <= up_to;
+        for (collection, strand) in
+            self.strands.iter_mut().filter(|(_, s)| s.held.front().is_some_and(is_due))
+        {
             let released = strand.release(up_to);
             self.held_bytes -= released.iter().map(Held::size).sum::<usize>();
             self.step.apply.push((collection.clone(), released));
@@ -269,7 +288,7 @@ impl Assembly {
             confirmed_at: self.confirmed_at,
             drained: self.confirmed_at.is_some() && self.held_bytes == 0 && self.waiting.is_empty(),
             short: short.map(|name| (name.clone(), read_to(name))).collect(),
-            mismatched_feeds: 0,
+            quarantined: 0,
         }
     }
 }

@@ -1,4 +1,4 @@
-use scrollgate_log::format::{FeedRecord, ObjectState, Stamp};
+use scrollgate_log::format::{Event, Horizon, Stamp};
 use scrollgate_protocol::{Tally, Timestamp};
 
 use super::*;
@@ -26,7 +26,6 @@ impl Lane {
         let record = FeedRecord {
             tenant: "acme".parse().unwrap(),
             incarnation: 1,
-            id: "id".parse().unwrap(),
             stamp: Stamp {
                 generation: GENERATION,
                 number,
@@ -35,16 +34,14 @@ impl Lane {
                 time,
                 tally,
             },
-            state: ObjectState { content: None, version: None, revision: 0 },
-            traceparent: None,
-            line: "{}".into(),
+            event: Event::Horizon(Horizon::default()),
         };
         self.assembly.receive_record(&collection.parse().unwrap(), Held { offset: number, record });
     }
 
     fn position(&mut self, sequence: u64, marks: &[(&str, u64)]) {
         let marks = marks.iter().map(|&(name, number)| {
-            (name.parse().unwrap(), Mark { incarnation: 1, generation: GENERATION, number })
+            (name.parse().unwrap(), Mark { generation: GENERATION, number })
         });
         let position = Position { sequence, marks: marks.collect(), ..Position::default() };
         self.assembly.receive_position(self.positions, position);

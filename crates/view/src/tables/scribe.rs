@@ -2,16 +2,25 @@
 
 use std::collections::hash_map::Entry;
 
-use foldhash::HashMap;
-use scrollgate_log::{Lane, format::FeedRecord, lane_of};
-use scrollgate_protocol::{CollectionName, Epoch, Feed, Tenant};
+use foldhash::{HashMap, HashSet};
+use scrollgate_control::Catalog;
+use scrollgate_log::{Lane, format::FeedRecord};
+use scrollgate_protocol::{CollectionName, Feed, Timestamp};
 use scrollgate_store::{Result, Transaction};
 
 use super::{
-    FEEDS, FeedState, LANES, LINES, LaneState, Latest, OBJECTS, Snapshot, TIPS, Tip, feed_key,
-    line_key, object_key, tip_key,
+    EVIDENCE, Evidence, FEEDS, FeedId, FeedState, LANES, LaneState, Snapshot, TIPS, TWIN, Tip,
+    tip_key,
 };
-use crate::{Keep, lane::Step, metrics::METRICS, strand::Held};
+use crate::{
+    Keep,
+    lane::Step,
+    metrics::METRICS,
+    strand::{Held, is_numbered},
+};
+
+/// The feeds looked at, and the lines dropped, in one step of pruning.
+const PRUNE_EFFORT: usize = 5_000;
 
 pub struct Scribe {
     log_id: String,
@@ -19,28 +28,31 @@ pub struct Scribe {
     keep: Keep,
     last_feed_number: u64,
     /// By lane, the feeds whose sums differ. That is damage only while the lane is settled.
-    mismatches: Vec<HashMap<Feed, Mismatch>>,
-}
-
-struct Mismatch {
-    state: FeedState,
-    reported: bool,
+    mismatches: Vec<HashSet<FeedId>>,
 }
 
 impl Scribe {
     pub fn open(txn: &mut Transaction, log_id: &str, lanes: Lane, keep: Keep) -> Result<Self> {
-        let mismatches = (0..lanes).map(|_| HashMap::default()).collect();
+        let mismatches = (0..lanes).map(|_| HashSet::default()).collect();
         let mut scribe =
             Self { log_id: log_id.into(), lanes, keep, last_feed_number: 0, mismatches };
-        for feed in Snapshot::new(txn.rows(), lanes).feeds(None)? {
-            let (feed, state) = feed?;
-            scribe.last_feed_number = scribe.last_feed_number.max(state.number);
-            scribe.compare(lane_of(&feed.tenant, lanes), &feed, state);
+        for feed in scribe.snapshot(txn).feeds(b"")? {
+            let (id, state) = feed?;
+            scribe.last_feed_number = scribe.last_feed_number.max(state.number & !TWIN);
+            scribe.compare(&id, &state);
         }
         for lane in 0..lanes {
             txn.save(LANES, &lane.to_be_bytes(), &LaneState::default())?;
         }
         Ok(scribe)
+    }
+
+    pub fn snapshot<'a>(&self, txn: &'a Transaction) -> Snapshot<'a> {
+        Snapshot::new(txn.rows(), self.lanes)
+    }
+
+    pub fn mismatches(&self, lane: Lane) -> &HashSet<FeedId> {
+        &self.mismatches[lane as usize]
     }
 
     /// Gives the feeds that moved.
@@ -55,7 +67,8 @@ impl Scribe {
                 self.forget(txn, *lane, collection, &mut moved)?;
             }
             for (collection, records) in &step.apply {
-                self.apply(txn, *lane, collection, records, &mut moved)?;
+                self.apply(txn, collection, records, &mut moved)?;
+                self.move_tip(txn, *lane, collection, records)?;
             }
             txn.save(LANES, &lane.to_be_bytes(), state)?;
         }
@@ -65,56 +78,77 @@ impl Scribe {
     fn apply(
         &mut self,
         txn: &mut Transaction,
-        lane: Lane,
         collection: &CollectionName,
         records: &[Held],
         moved: &mut Vec<Feed>,
     ) -> Result<()> {
-        let Some(tip) = records.last().map(Tip::of) else { return Ok(()) };
-        let feed_of =
-            |tenant: &Tenant| Feed { tenant: tenant.clone(), collection: collection.clone() };
-        let mut states = HashMap::default();
+        let mut feeds = HashMap::default();
         for Held { record, .. } in records {
-            let state = match states.entry(&record.tenant) {
-                Entry::Occupied(state) => state.into_mut(),
-                Entry::Vacant(slot) => slot.insert(self.load(txn, &feed_of(&record.tenant))?),
+            let (_, _, state) = match feeds.entry((&record.tenant, record.incarnation)) {
+                Entry::Occupied(open) => open.into_mut(),
+                Entry::Vacant(slot) => {
+                    let feed =
+                        Feed { tenant: record.tenant.clone(), collection: collection.clone() };
+                    let id = FeedId { feed, incarnation: record.incarnation };
+                    let state = self.load(txn, &id)?;
+                    slot.insert((id, state, state))
+                }
             };
-            self.apply_one(txn, state, record)?;
+            self.apply_to(txn, state, record)?;
         }
-        let epoch = Epoch::of(&self.log_id, tip.mark.incarnation, tip.mark.generation);
-        for (tenant, state) in states {
-            let (feed, state) = (feed_of(tenant), FeedState { epoch, ..state });
-            txn.save(FEEDS, &feed_key(&feed), &(&feed, state))?;
-            self.compare(lane, &feed, state);
-            moved.push(feed);
+        for (id, old, new) in feeds.into_values() {
+            self.save(txn, &id, &new)?;
+            if (old.head, old.horizon.loading) != (new.head, new.horizon.loading) {
+                moved.push(id.feed);
+            }
         }
         METRICS.applied.inc_by(records.len() as u64);
-        txn.save(TIPS, &tip_key(lane, collection), &(collection, tip))
+        Ok(())
     }
 
-    fn load(&mut self, txn: &Transaction, feed: &Feed) -> Result<FeedState> {
-        if let Some((_, state)) = txn.rows().load::<(Feed, _)>(FEEDS, &feed_key(feed))? {
-            return Ok(state);
-        }
-        self.last_feed_number += 1;
-        Ok(FeedState::empty(self.last_feed_number))
-    }
-
-    fn apply_one(
+    pub fn apply_to(
         &self,
         txn: &mut Transaction,
-        feed: &mut FeedState,
+        state: &mut FeedState,
         record: &FeedRecord,
     ) -> Result<()> {
-        let FeedRecord { id, stamp, state, line, .. } = record;
-        let key = object_key(feed, id);
-        let old: Option<Latest> = txn.rows().load(OBJECTS, &key)?;
-        feed.summed.replace(old.and_then(|old| old.state.digest()), state.digest());
-        (feed.head, feed.sequence, feed.tally) = (stamp.lane_sequence, stamp.sequence, stamp.tally);
-        if self.keep == Keep::Lines {
-            txn.put(LINES, &line_key(feed, stamp.lane_sequence), line)?;
+        state.apply(txn, record, self.keep, &self.log_id)
+    }
+
+    fn move_tip(
+        &self,
+        txn: &mut Transaction,
+        lane: Lane,
+        collection: &CollectionName,
+        records: &[Held],
+    ) -> Result<()> {
+        let key = tip_key(lane, collection);
+        let tip = match records.iter().rfind(|held| is_numbered(&held.record)) {
+            Some(last) => Some(Tip::of(last)),
+            None => txn.rows().load::<(CollectionName, Tip)>(TIPS, &key)?.map(|(_, tip)| tip),
+        };
+        let Some((tip, last)) = tip.zip(records.last()) else { return Ok(()) };
+        txn.save(TIPS, &key, &(collection, Tip { next_offset: last.offset + 1, ..tip }))
+    }
+
+    fn load(&mut self, txn: &Transaction, id: &FeedId) -> Result<FeedState> {
+        let mut state = self.snapshot(txn).unchecked(id)?;
+        if state.number == 0 {
+            self.last_feed_number += 1;
+            state.number = self.last_feed_number;
         }
-        txn.save(OBJECTS, &key, &Latest { state: *state, lane_sequence: stamp.lane_sequence })
+        Ok(state)
+    }
+
+    pub fn save(&mut self, txn: &mut Transaction, id: &FeedId, state: &FeedState) -> Result<()> {
+        self.compare(id, state);
+        txn.save(FEEDS, &id.key(), &(id, state))
+    }
+
+    fn compare(&mut self, id: &FeedId, state: &FeedState) {
+        let lane = scrollgate_log::lane_of(&id.feed.tenant, self.lanes);
+        let mismatches = &mut self.mismatches[lane as usize];
+        _ = if state.adds_up() { mismatches.remove(id) } else { mismatches.insert(id.clone()) };
     }
 
     fn forget(
@@ -124,49 +158,64 @@ impl Scribe {
         collection: &CollectionName,
         moved: &mut Vec<Feed>,
     ) -> Result<()> {
-        let mut feeds = Vec::new();
-        for feed in Snapshot::new(txn.rows(), self.lanes).feeds(None)? {
-            let (feed, state) = feed?;
-            if feed.collection == *collection && lane_of(&feed.tenant, self.lanes) == lane {
-                feeds.push((feed, state.number));
-            }
-        }
-        for (feed, number) in feeds {
-            for table in [OBJECTS, LINES] {
-                txn.delete_range(table, &number.to_be_bytes(), &(number + 1).to_be_bytes())?;
-            }
-            txn.delete(FEEDS, &feed_key(&feed))?;
-            self.mismatches[lane as usize].remove(&feed);
-            moved.push(feed);
+        let snapshot = self.snapshot(txn);
+        let is_other =
+            |feed: &Feed| feed.collection != *collection || snapshot.lane_of(&feed.tenant) != lane;
+        let feeds =
+            snapshot.feeds(b"")?.filter(|row| !matches!(row, Ok((id, _)) if is_other(&id.feed)));
+        for (id, state) in feeds.collect::<Result<Vec<_>>>()? {
+            state.drop_rows(txn)?;
+            txn.delete(FEEDS, &id.key())?;
+            self.mismatches[lane as usize].remove(&id);
+            moved.push(id.feed);
         }
         txn.delete(TIPS, &tip_key(lane, collection))
     }
 
-    fn compare(&mut self, lane: Lane, feed: &Feed, state: FeedState) {
-        let mismatches = &mut self.mismatches[lane as usize];
-        if state.summed == state.tally {
-            mismatches.remove(feed);
-        } else {
-            mismatches.entry(feed.clone()).or_insert(Mismatch { state, reported: false }).state =
-                state;
-        }
-    }
-
-    /// Logs the evidence for each new mismatch of a settled lane, and counts them all.
-    pub fn report_mismatches(&mut self, lane: Lane) -> usize {
-        let mismatches = &mut self.mismatches[lane as usize];
-        for (feed, Mismatch { state, reported }) in mismatches.iter_mut() {
-            if !std::mem::replace(reported, true) {
-                tracing::error!(
-                    tenant = &*feed.tenant,
-                    collection = &*feed.collection,
-                    sequence = state.sequence,
-                    recorded = %format_args!("{}/{}", state.tally.count, state.tally.checksum),
-                    found = %format_args!("{}/{}", state.summed.count, state.summed.checksum),
-                    "a feed's objects do not add up to its writer's checksum; withholding it"
-                );
+    /// Drops some superseded lines that are older than their history. Gives the key to go on from.
+    pub fn prune(
+        &mut self,
+        txn: &mut Transaction,
+        first: &[u8],
+        catalog: &Catalog,
+        now: Timestamp,
+    ) -> Result<Option<Vec<u8>>> {
+        let mut feeds =
+            self.snapshot(txn).feeds(first)?.take(PRUNE_EFFORT + 1).collect::<Result<Vec<_>>>()?;
+        let (next, mut effort) =
+            (feeds.split_off(feeds.len().min(PRUNE_EFFORT)).pop(), PRUNE_EFFORT);
+        for (id, mut state) in feeds.into_iter().filter(|(_, state)| state.superseded > 0) {
+            let collection = catalog.live(&id.feed.collection, id.incarnation);
+            let before = collection.map(|it| now.less(it.history.duration())).unwrap_or_default();
+            let dropped = state.prune(txn, before, effort)?;
+            if dropped > 0 {
+                self.save(txn, &id, &state)?;
+                METRICS.pruned.inc_by(dropped as u64);
+            }
+            effort -= dropped;
+            if effort == 0 {
+                return Ok(Some(id.key()));
             }
         }
-        mismatches.len()
+        Ok(next.map(|(id, _)| id.key()))
+    }
+
+    /// Keeps and logs how a feed disagrees. What was first seen of one damage stays.
+    pub fn testify(&self, txn: &mut Transaction, id: &FeedId, is_in_log: bool) -> Result<()> {
+        let FeedState { sequence, tally: recorded, summed: found, horizon, .. } =
+            self.snapshot(txn).unchecked(id)?;
+        let Feed { tenant, collection } = &id.feed;
+        let next =
+            if is_in_log { "the log is damaged, so it is quarantined" } else { "rebuilding it" };
+        tracing::error!(%tenant, %collection, sequence, %recorded, %found, "a feed disagrees with its writer; {next}");
+
+        let (emptied_at, found_at) = (horizon.emptied_at, Timestamp::now());
+        let earlier: Option<Evidence> = txn.rows().load(EVIDENCE, &id.key())?;
+        if earlier.is_some_and(|earlier| earlier.is_in_log && earlier.emptied_at == emptied_at) {
+            return Ok(());
+        }
+        let evidence =
+            Evidence { id: id.clone(), found_at, sequence, recorded, found, is_in_log, emptied_at };
+        txn.save(EVIDENCE, &id.key(), &evidence)
     }
 }

@@ -1,0 +1,62 @@
+//! A view of a log with one lane, which is fed by hand and has no thread. It is for simulations.
+
+use std::{path::Path, time::Instant};
+
+use scrollgate_control::Catalog;
+use scrollgate_log::{Entry, Offset};
+use scrollgate_protocol::{CollectionName, Timestamp};
+use scrollgate_store::{Result, Store};
+
+use crate::{
+    Error, Keep, Snapshot,
+    lane::{Assembly, Moment},
+    tables::{LaneState, Scribe},
+};
+
+pub struct ManualView {
+    store: Store,
+    scribe: Scribe,
+    assembly: Assembly,
+}
+
+impl ManualView {
+    pub fn open(directory: &Path, log_id: &str, collections: &[CollectionName]) -> Result<Self> {
+        let store = Store::cache(directory, log_id)?;
+        let scribe = store.write(|txn| Scribe::open(txn, log_id, 1, Keep::Lines))?;
+        let mut assembly = Assembly::new(Default::default());
+        collections.iter().for_each(|name| assembly.follow(name));
+        assembly.take_rewinds();
+        Ok(Self { store, scribe, assembly })
+    }
+
+    /// `is_all` says that every partition has now been read to its end.
+    pub fn receive(
+        &mut self,
+        entries: &[Entry],
+        positions_read_to: Offset,
+        is_all: bool,
+    ) -> Result<()> {
+        entries.iter().for_each(|entry| self.assembly.receive(entry));
+        self.assembly.assemble(positions_read_to);
+        if is_all {
+            let highest_seen = self.assembly.highest_seen();
+            self.assembly.reach(
+                Moment { at: Instant::now(), positions_read_to, highest_seen },
+                positions_read_to,
+            );
+            self.assembly.assemble(positions_read_to);
+        }
+        let state = LaneState::of(&self.assembly.status(|_| 0));
+        self.store
+            .write(|txn| self.scribe.write(txn, &[(0, self.assembly.take_step(), state)]))
+            .map(drop)
+    }
+
+    pub fn prune(&mut self, catalog: &Catalog, now: Timestamp) -> Result<()> {
+        self.store.write(|txn| self.scribe.prune(txn, b"", catalog, now)).map(drop)
+    }
+
+    pub fn read<T>(&self, read: impl FnOnce(Snapshot) -> Result<T, Error>) -> Result<T, Error> {
+        self.store.read(|rows| read(Snapshot::new(rows, 1)))
+    }
+}

@@ -1,0 +1,166 @@
+//! Reading the view.
+
+use std::{collections::BTreeMap, ops::RangeInclusive};
+
+use scrollgate_log::{Lane, lane_of};
+use scrollgate_protocol::{CollectionName, Tenant, Timestamp, line};
+use scrollgate_store::{Result, Rows, Table, decode};
+
+use super::{
+    DELETES, EVIDENCE, Evidence, FEEDS, FeedId, FeedState, LANES, LINES, LaneState, Latest,
+    OBJECTS, SUPERSEDED, TIPS, Tip, split, text,
+};
+use crate::Error;
+
+/// Superseded lines are left out up to this lane sequence, and before this time.
+#[derive(Debug, Clone, Copy)]
+pub struct Hide {
+    pub up_to: u64,
+    pub before: Timestamp,
+}
+
+/// A lane sequence, and its line unless that is left out.
+type Line<'a> = (u64, Option<&'a [u8]>);
+
+/// The view at one instant.
+#[derive(Clone, Copy)]
+pub struct Snapshot<'a> {
+    rows: Rows<'a>,
+    lanes: Lane,
+}
+
+impl<'a> Snapshot<'a> {
+    pub(crate) fn new(rows: Rows<'a>, lanes: Lane) -> Self {
+        Self { rows, lanes }
+    }
+
+    pub fn lane_of(self, tenant: &Tenant) -> Lane {
+        lane_of(tenant, self.lanes)
+    }
+
+    /// Fails unless the lane is settled.
+    pub fn lane(self, lane: Lane) -> Result<LaneState, Error> {
+        let state: Option<LaneState> = self.rows.load(LANES, &lane.to_be_bytes())?;
+        state.filter(|state| state.settled).ok_or(Error::Unsettled)
+    }
+
+    /// Fails rather than give a state that could be wrong.
+    pub fn feed(self, id: &FeedId) -> Result<FeedState, Error> {
+        let (lane, state) = (self.lane(self.lane_of(&id.feed.tenant))?, self.unchecked(id)?);
+        let is_sound = state.adds_up() && !lane.short.contains(&id.feed.collection);
+        is_sound.then_some(state).ok_or(Error::Damaged)
+    }
+
+    pub fn unchecked(self, id: &FeedId) -> Result<FeedState> {
+        let stored: Option<(FeedId, FeedState)> = self.rows.load(FEEDS, &id.key())?;
+        Ok(stored.map(|(_, state)| state).unwrap_or_default())
+    }
+
+    /// The feeds that ever had a record, in the order of [`FeedId::key`], from that key on.
+    pub fn feeds(
+        self,
+        first: &[u8],
+    ) -> Result<impl Iterator<Item = Result<(FeedId, FeedState)>> + use<'a>> {
+        Ok(self.rows.ascending(FEEDS, b"", first)?.map(|row| decode(row?.1)))
+    }
+
+    pub fn feeds_of(self, tenant: &Tenant) -> Result<Vec<(FeedId, FeedState)>> {
+        let prefix = [tenant.as_bytes(), b"\0"].concat();
+        self.rows.ascending(FEEDS, &prefix, &prefix)?.map(|row| decode(row?.1)).collect()
+    }
+
+    pub fn latest(self, feed: &FeedState, id: &str) -> Result<Option<Latest>> {
+        let latest = self.rows.get(OBJECTS, &feed.key_of(id))?.map(split::<Latest>).transpose()?;
+        Ok(latest.map(|(latest, _)| latest).filter(|latest| !latest.is_void(&feed.horizon)))
+    }
+
+    /// The ids whose hash is in a range, in its order, each with that hash. Void ones are among them.
+    pub fn objects(
+        self,
+        feed: &FeedState,
+        hashes: RangeInclusive<u128>,
+    ) -> Result<impl Iterator<Item = Result<(u128, Latest, &'a str)>> + use<'a>> {
+        let rows = self.rows.ascending(OBJECTS, b"", &feed.object_key(*hashes.start()))?;
+        let last = feed.object_key(*hashes.end());
+        Ok(rows.take_while(move |row| !matches!(row, Ok((key, _)) if **key > *last)).map(|row| {
+            let (key, value) = row?;
+            let (latest, id) = split(value)?;
+            Ok((u128::from_be_bytes(decode(&key[8..])?), latest, text(id)?))
+        }))
+    }
+
+    /// The line of an id's latest change, which is always kept.
+    pub fn line_of(self, feed: &FeedState, latest: &Latest) -> Result<&'a [u8], Error> {
+        let value = self.rows.get(LINES, &feed.line_key(latest.lane_sequence))?;
+        Ok(split::<Timestamp>(value.ok_or(Error::Damaged)?)?.1)
+    }
+
+    /// A feed's rows after a lane sequence: each one's own, its time, and the rest of its value.
+    pub(super) fn timed(
+        self,
+        table: Table,
+        feed: &FeedState,
+        after: u64,
+    ) -> Result<impl Iterator<Item = Result<(u64, Timestamp, &'a [u8])>> + use<'a>> {
+        let (rows, last) =
+            (self.rows.ascending(table, b"", &feed.line_key(after + 1))?, feed.line_key(u64::MAX));
+        Ok(rows.take_while(move |row| !matches!(row, Ok((key, _)) if **key > last[..])).map(
+            |row| {
+                let (key, value) = row?;
+                let (time, rest) = split(value)?;
+                Ok((u64::from_be_bytes(decode(&key[8..])?), time, rest))
+            },
+        ))
+    }
+
+    /// The feed's lines after a lane sequence.
+    pub fn lines(
+        self,
+        feed: &FeedState,
+        after: u64,
+        hide: Hide,
+    ) -> Result<impl Iterator<Item = Result<Line<'a>>> + use<'a>> {
+        let (feed, after) = (*feed, after.max(feed.horizon.emptied_at));
+        Ok(self.timed(LINES, &feed, after)?.map(move |row| {
+            let (at, time, line) = row?;
+            let is_hidden = feed.horizon.voids(at, line::is_delete(line))
+                || (feed.superseded > 0
+                    && (at <= hide.up_to || time < hide.before)
+                    && self.rows.get(SUPERSEDED, &feed.line_key(at))?.is_some());
+            Ok((at, (!is_hidden).then_some(line)))
+        }))
+    }
+
+    /// The lane sequence of the feed's newest line from before a time, or 0. A lane's time never falls.
+    pub fn newest_before(self, feed: &FeedState, before: Timestamp) -> Result<u64> {
+        let (mut old, mut young) = (0, feed.head + 1);
+        let mut probe = 0;
+        while old + 1 < young {
+            match self.timed(LINES, feed, probe)?.next().transpose()? {
+                Some((at, time, _)) if time < before => old = at,
+                _ => young = probe + 1,
+            }
+            probe = old.midpoint(young - 1);
+        }
+        Ok(old)
+    }
+
+    /// The deletes that are not purged yet, oldest first, each with its lane sequence, time and id.
+    pub fn deletes(
+        self,
+        feed: &FeedState,
+    ) -> Result<impl Iterator<Item = Result<(u64, Timestamp, &'a str)>> + use<'a>> {
+        let rows = self.timed(DELETES, feed, feed.horizon.limit())?;
+        Ok(rows.map(|row| row.and_then(|(at, time, id)| Ok((at, time, text(id)?)))))
+    }
+
+    pub fn evidence(self) -> Result<impl Iterator<Item = Result<Evidence>> + use<'a>> {
+        Ok(self.rows.ascending(EVIDENCE, b"", b"")?.map(|row| decode(row?.1)))
+    }
+
+    /// The last applied record of each of the lane's partitions that has one.
+    pub fn tips(self, lane: Lane) -> Result<BTreeMap<CollectionName, Tip>> {
+        let prefix = lane.to_be_bytes();
+        self.rows.ascending(TIPS, &prefix, &prefix)?.map(|row| decode(row?.1)).collect()
+    }
+}
