@@ -33,6 +33,7 @@ tests:
       - {series: 'scrollgate_hint_delay_seconds_bucket{le="5"}', values: 0x30}
       - {series: 'scrollgate_hint_delay_seconds_bucket{le="+Inf"}', values: 0+9x30}
       - {series: 'scrollgate_auth_failures_total{service="jwks"}', values: 0+2x30}
+      - {series: 'scrollgate_source_state{source="s",state="failing"}', values: 1x30}
     promql_expr_test:
       - expr: count by (alertname, kind) (ALERTS{alertstate="firing"})
         eval_time: 25m
@@ -43,6 +44,7 @@ tests:
           - {labels: '{alertname="ScrollgateLagging",kind="late"}', value: 1}
           - {labels: '{alertname="ScrollgateLaneUnserved",kind="late"}', value: 1}
           - {labels: '{alertname="ScrollgateLaneUnwritten",kind="late"}', value: 1}
+          - {labels: '{alertname="ScrollgateSourceBehind",kind="late"}', value: 1}
           - {labels: '{alertname="ScrollgateTransactionStuck",kind="late"}', value: 1}
 
   - name: what is wrong fires at once, and is not late
@@ -52,9 +54,13 @@ tests:
       - {series: 'scrollgate_view_mismatched_feeds{lane="0"}', values: 0 0 1}
       - {series: 'scrollgate_view_short_partitions{lane="0"}', values: 0 0 0}
       - {series: 'scrollgate_decided_changes_total{outcome="rejected"}', values: 0 0 1}
+      - {series: 'scrollgate_source_state{source="s",state="stopped"}', values: 0 0 1}
+      - {series: 'scrollgate_source_skipped_total{source="s"}', values: 0 0 1}
     promql_expr_test:
       - expr: count by (alertname, kind) (ALERTS{alertstate="firing"})
         eval_time: 2m
         exp_samples:
           - {labels: '{alertname="ScrollgateChangesRejected",kind="wrong"}', value: 1}
           - {labels: '{alertname="ScrollgateFeedDamaged",kind="wrong"}', value: 1}
+          - {labels: '{alertname="ScrollgateSourceSkipped",kind="wrong"}', value: 1}
+          - {labels: '{alertname="ScrollgateSourceStopped",kind="wrong"}', value: 1}

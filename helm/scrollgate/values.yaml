@@ -41,6 +41,10 @@ auth:
 #   invoices: {id_field: number, history: 30d}
 collections: {}
 
+# As in docs/sources.md and docs/shim.md. Give the variables that they name in ingest.extraEnv.
+#   invoices: {kind: debezium, topic: billing.public.invoices, collection: invoices, tenant: /account_id}
+sources: {}
+
 # For each tenant on each gateway. 0 lifts one.
 quotas:
   requestsPerSecond: 500
@@ -157,7 +161,7 @@ service:
   type: ClusterIP
   annotations: {}
 
-# Either of these exposes the public listener, and nothing else.
+# Either of these exposes the public listeners, and nothing else: the gateways', and with a shim the workers'.
 ingress:
   enabled: false
   className: ""

@@ -101,6 +101,12 @@ impl Node {
         self.wait_until_ready();
     }
 
+    /// After kill -9.
+    pub fn restart(&self) {
+        self.stop(Signal::SIGKILL);
+        self.resume();
+    }
+
     pub fn data_dir(&self) -> PathBuf {
         self.directory.path().join("scrollgate-data")
     }

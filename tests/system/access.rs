@@ -24,6 +24,8 @@ const TABLE: &str = "
     public  POST   /hints                                 201+ 401  201   404   401     401     401    401
     public  GET    /hints                                 200+ 401  200   200   401     401     401    401
     public  DELETE /hints/{id}                            204  401  404   404   401     401     401    401
+    public  POST   /sources/{name}                        404  404  404   404   404     404     404    404
+    private GET    /admin/sources                         401  401  401   401   401     401     401    200
     private GET    /healthz                               200  200  200   200   200     200     200    200
     private GET    /readyz                                200  200  200   200   200     200     200    200
     private GET    /metrics                               200  200  200   200   200     200     200    200

@@ -130,7 +130,8 @@ fn it_installs_as_restricted_and_what_it_renders_runs() {
         .unwrap();
     let production = format!(
         "-f {} --set kafka.bootstrapServers={},kafka.lanes=2,kafka.properties.socket\\.send\\.buffer\\.bytes=2097152 \
-         --set httpRoute.enabled=true,httpRoute.parentRefs[0].name=edge,quotas.requestsPerSecond=0",
+         --set httpRoute.enabled=true,httpRoute.parentRefs[0].name=edge,quotas.requestsPerSecond=0 \
+         --set sources.stripe.api_url=http://127.0.0.1:0,sources.stripe.types.customer.gone_statuses={{404,410}}",
         values.display(),
         secured.sasl_address,
     );
@@ -145,6 +146,7 @@ fn it_installs_as_restricted_and_what_it_renders_runs() {
         format!(
             "scrollgate-tokens --from-literal=admin-token={ADMIN_TOKEN} --from-literal=ingest-token={INGEST_TOKEN}"
         ),
+        "stripe --from-literal=api-key=k --from-literal=webhook-secret=s".into(),
         format!("kafka-ca --from-file=ca.crt={}", secured.file("tls.crt").display()),
         format!("kafka-user --from-file=password={}", secured.file("password").display()),
     ] {
@@ -153,10 +155,9 @@ fn it_installs_as_restricted_and_what_it_renders_runs() {
     helm(cluster.command("helm"), "install scrollgate", &production).success();
     for exposure in ["ingress/scrollgate", "httproute/scrollgate"] {
         let spec = cluster.get(exposure)["spec"].to_string();
-        assert_eq!(
-            (spec.matches("scrollgate-").count(), spec.matches("scrollgate-public").count()),
-            (1, 1)
-        );
+        let counts = ["scrollgate-", "scrollgate-public", "scrollgate-webhooks"]
+            .map(|it| spec.matches(it).count());
+        assert_eq!(counts, [2, 1, 1]);
     }
     assert_mentions(
         &cluster.get("prometheusrule/scrollgate").to_string(),
@@ -167,5 +168,7 @@ fn it_installs_as_restricted_and_what_it_renders_runs() {
     let gateway = run_pod(&cluster, "statefulset/scrollgate-gateway", &root.path().join("gateway"));
     worker.ingest("tenant=acme&collection=invoices&format=objects", r#"{"number":7}"#).expect(200);
     assert!(Replica::of(&gateway, &gateway.new_key("acme"), "invoices").objects.contains_key("7"));
-    assert!(!(worker.log() + &gateway.log()).contains("WARN"), "{}{}", worker.log(), gateway.log());
+    worker.public(Method::POST, "/sources/stripe").problem(401, "unauthorized", "signature");
+    let logs = worker.log() + &gateway.log();
+    assert!(logs.lines().all(|line| !line.contains("WARN") || line.contains("stripe")), "{logs}");
 }

@@ -65,7 +65,6 @@ fn bad_and_unsupported_settings_stop_the_start() {
         ("hints_allow_networks = [\"10.0.0.0\"]", "is not a CIDR range"),
         ("[auth.jwt]\njwks_url = \"http://127.0.0.1:1\"", "missing field `issuer`"),
         ("[auth.forward]\nurl = \"localhost:1\"", "must start with https://"),
-        ("[sources.stripe]\nkind = \"stripe\"", "`sources`"),
     ] {
         let config = file(text);
         refused(|serve| serve.arg("--config").arg(config.path())).failure(message);

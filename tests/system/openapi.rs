@@ -26,10 +26,12 @@ fn every_operation_exists_and_refuses_unknown_parameters() {
     let acme = Acme::embedded();
     for (method, path) in operations(&acme) {
         let path = format!("{}?surprise=1", path.replace(['{', '}'], ""));
-        let request = match ["/feed", "/hints", "/openapi"].iter().any(|it| path.starts_with(it)) {
-            true => acme.public(method, &path).bearer_auth(&acme.key),
-            false => acme.private(method, &path).bearer_auth(ADMIN_TOKEN),
-        };
+        let request =
+            match ["/feed", "/hints", "/openapi", "/sources"].iter().any(|it| path.starts_with(it))
+            {
+                true => acme.public(method, &path).bearer_auth(&acme.key),
+                false => acme.private(method, &path).bearer_auth(ADMIN_TOKEN),
+            };
         request.problem(400, "invalid_request", "surprise");
     }
 }

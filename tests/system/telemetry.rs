@@ -29,11 +29,12 @@ fn metric_names(text: &str) -> impl Iterator<Item = &str> {
 #[test]
 #[ignore = "needs promtool; use tests/run"]
 fn promtool_accepts_the_metrics_and_every_one_that_is_used_exists() {
-    let acme = Acme::embedded();
+    let api = Mock::always(500);
+    let acme = Acme::on(crate::sources::github::start(&api, "github", "secret"));
     acme.write(upserts(0..1, 0));
-    let metrics = eventually("the backlog's first measurement", || {
+    let metrics = eventually("the first measurements", || {
         let metrics = acme.private(Method::GET, "/metrics").expect(200).text().to_owned();
-        metrics.contains("backlog").then_some(metrics)
+        ["open_transaction", "source_lag"].iter().all(|it| metrics.contains(it)).then_some(metrics)
     });
     assert!(!metrics.contains("acme"));
     let (alerts, dashboard) =

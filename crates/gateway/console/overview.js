@@ -71,6 +71,33 @@ function evidence(damage) {
   return card("Damage", make("small.faint", "To end a quarantine, empty the feed and send it again."), table(headings, rows, ""));
 }
 
+/** @param {any[]} sources */
+function sourceCard(sources) {
+  const rows = sources.map((it) => [
+    `${it.name} / ${it.part}`,
+    badge(it.state === "running" ? "good" : it.state === "stopped" ? "wrong" : "late", it.state),
+    number(it.lag),
+    number(it.drift),
+    it.last_error ? make("span.faint", time(it.last_error_at), " ", it.last_error) : "",
+  ]);
+  return card("Sources", "", table(["Source / part", "State", "Lag", "Drift", "Last error (UTC)"], rows, ""));
+}
+
+/**
+ * A card that shows only while its list has entries.
+ * @param {import("./api.js").Api} api @param {string} name @param {(entries: any[]) => HTMLElement} draw
+ */
+function whileAny(api, name, draw) {
+  const place = Object.assign(make("div"), { hidden: true });
+  api.repeat(async () => {
+    const entries = (await api.json(name))[name];
+    const fresh = draw(entries);
+    place.hidden = !entries.length;
+    if (!fresh.isEqualNode(place.firstChild)) place.replaceChildren(fresh);
+  });
+  return place;
+}
+
 /** @param {import("./api.js").Api} api */
 export async function overview(api) {
   const [summary, chart, lanes, collections] = [make("div.figures"), make("div"), make("div"), make("div")];
@@ -87,13 +114,6 @@ export async function overview(api) {
     chart.replaceChildren(plot(history));
     lanes.replaceChildren(table(["Lane", "Changes", "Lag", "Integrity"], now.lanes.map(laneRow), ""));
   });
-  const damaged = Object.assign(make("div"), { hidden: true });
-  api.repeat(async () => {
-    const { damage } = await api.json("damage");
-    const fresh = evidence(damage);
-    damaged.hidden = !damage.length;
-    if (!fresh.isEqualNode(damaged.firstChild)) damaged.replaceChildren(fresh);
-  });
   // Apart from the lanes, which must show even while the log is out of reach.
   api.repeat(async () => {
     /** @type {Record<string, string>[]} */
@@ -102,5 +122,5 @@ export async function overview(api) {
     collections.replaceChildren(table(["Name", "Id field", "History", "Deletes kept"], rows, "None yet. Make one with `scrollgate collection put`."));
   });
   const aside = make("small.faint", "Lag heals by waiting. Damage does not.");
-  return [summary, damaged, make("div.columns", make("div.stack", chart, card("Collections", "", collections)), card("Lanes", aside, lanes))];
+  return [summary, whileAny(api, "damage", evidence), whileAny(api, "sources", sourceCard), make("div.columns", make("div.stack", chart, card("Collections", "", collections)), card("Lanes", aside, lanes))];
 }

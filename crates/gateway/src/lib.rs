@@ -19,7 +19,7 @@ use std::{
 use ipnet::IpNet;
 use scrollgate_control::{Collection, Collections, Control};
 use scrollgate_hints::Hints;
-use scrollgate_log::{Background, Error, Log, NotFresh, Proof};
+use scrollgate_log::{Background, Error, NotFresh, Proof};
 use scrollgate_protocol::Tenant;
 use scrollgate_view::{Services, View};
 use scrollgate_web::{Code, Problem, Tokens};
@@ -43,7 +43,7 @@ pub struct Settings {
 }
 
 pub struct Gateway {
-    log: Arc<dyn Log>,
+    services: Services,
     control: Arc<Control>,
     view: Arc<View>,
     tokens: Arc<Tokens>,
@@ -75,7 +75,7 @@ impl Gateway {
             doorman: Doorman::start(&control, settings.auth, background)
                 .map_err(|error| Error::unavailable("set up TLS", error))?,
             tokens: settings.tokens,
-            log,
+            services: services.clone(),
             control,
             view,
             draining,

@@ -10,12 +10,13 @@ mod writer;
 
 use std::sync::{Arc, LazyLock};
 
-use scrollgate_log::Background;
+use scrollgate_log::{Background, Lane};
 use scrollgate_view::Services;
 
 pub use intake::{Intake, admin_routes, routes};
 use lanes::Lanes;
 
+#[derive(Clone)]
 pub struct Ingest {
     lanes: Arc<Lanes>,
 }
@@ -31,6 +32,11 @@ impl Ingest {
         let lanes = Lanes::start(services.clone(), background);
         background.task("janitor", janitor::run(services, Arc::clone(&lanes)));
         Ok(Self { lanes })
+    }
+
+    /// Whether the lane is in this worker's share. That is only advice.
+    pub fn owns(&self, lane: Lane) -> bool {
+        self.lanes.owns(lane)
     }
 
     /// Whether this worker has started on its share of the lanes, and is not stuck on any.

@@ -123,6 +123,9 @@ pub trait Log: Send + Sync {
     /// Fences the lane's earlier writers and settles their transactions. Blocks.
     fn take_over(&self, lane: Lane) -> Result<Box<dyn Transactor>>;
 
+    /// The same for a part of a source, which writes to any lane.
+    fn take_over_source(&self, name: &str) -> Result<Box<dyn Transactor>>;
+
     /// Joins a crew. A share is advice; only taking over fences.
     fn share_lanes(&self, crew: Crew, background: &Background) -> Result<Share>;
 }
@@ -159,6 +162,9 @@ pub trait Transactor: Send {
     ///
     /// After an error the outcome is unknown: drop this, and take the lane over again.
     fn commit(&mut self, records: Vec<(Topic, Record)>) -> Result<Offset>;
+
+    /// The same for records of any lanes. It gives each one's offset.
+    fn commit_across(&mut self, records: Vec<(Partition, Record)>) -> Result<Vec<Offset>>;
 
     /// Whether the lane must be taken over again although the last commit succeeded.
     fn is_spent(&self) -> bool;

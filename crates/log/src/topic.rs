@@ -25,9 +25,11 @@ pub enum Topic {
     Positions,
     /// Collections, keys and hint endpoints, in one partition.
     Control,
-    /// What a lane's hint sender hands on to the next.
+    /// What a hint sender or a source's owner hands on to the next.
     State,
     Feed(CollectionName),
+    /// Somebody else's, by its full name. It is only read.
+    Foreign(String),
 }
 
 /// How a topic lets go of records.
@@ -53,7 +55,7 @@ impl Topic {
 
     pub(crate) fn cleanup(&self) -> Cleanup {
         match self {
-            Self::Inbox => Cleanup::WhenTrimmed,
+            Self::Inbox | Self::Foreign(_) => Cleanup::WhenTrimmed,
             Self::Receipts => Cleanup::After(RECEIPTS_RETENTION),
             Self::Rejects => Cleanup::After(REJECTS_RETENTION),
             Self::Positions | Self::Control | Self::State | Self::Feed(_) => {
@@ -74,6 +76,7 @@ impl fmt::Display for Topic {
             Self::Control => f.write_str("control"),
             Self::State => f.write_str("state"),
             Self::Feed(collection) => write!(f, "feed.{collection}"),
+            Self::Foreign(name) => f.write_str(name),
         }
     }
 }

@@ -27,7 +27,8 @@ use std::{
 
 use scrollgate_control::Control;
 use scrollgate_log::{
-    Background, Freshness, Lane, Log, News, NotFresh, Offset, Proof, Topic, format::Position,
+    Background, Freshness, Lane, Log, News, NotFresh, Offset, Proof, Topic,
+    format::{Batch, BatchId, Mode, Position},
 };
 use scrollgate_protocol::{CollectionName, Feed, Tenant, limits};
 use scrollgate_store::Store;
@@ -90,6 +91,29 @@ pub struct Services {
     pub view: Arc<View>,
     /// How often to look for what has expired.
     pub retention_interval: Duration,
+}
+
+impl Services {
+    /// Waits until all that the inbox holds now has been decided, and is in the view.
+    pub async fn await_inbox(&self) -> scrollgate_log::Result<()> {
+        let lane = async |lane| {
+            // The inbox can end in a transaction's marker, so an empty batch shows where it stands.
+            let (id, mode) = (BatchId(rand::random()), Mode::Versioned);
+            let empty =
+                Batch { id, mode, wants_receipt: false, traceparent: None, changes: Vec::new() };
+            let offset = self.log.append(&Topic::Inbox.partition(lane), empty.to_record()).await?;
+            let decided =
+                self.view.wait_for(lane, |it| it.settled && it.last_decided() >= Some(offset));
+            let late = |_| {
+                scrollgate_log::Error::unavailable(
+                    "wait for the inbox",
+                    format!("lane {lane} is not deciding changes"),
+                )
+            };
+            tokio::time::timeout(limits::OUTCOME_WAIT, decided).await.map(drop).map_err(late)
+        };
+        futures_util::future::try_join_all((0..self.view.lanes()).map(lane)).await.map(drop)
+    }
 }
 
 pub struct View {

@@ -52,6 +52,15 @@ groups:
         annotations:
           summary: "The provider's {{ $labels.service }} endpoint is failing."
           runbook_url: docs/runbook.md#scrollgatecredentialsunchecked
+      - alert: ScrollgateSourceBehind
+        expr: >-
+          max by (namespace, source) (scrollgate_source_state{state="failing"}) > 0
+          or max by (namespace, source) (scrollgate_source_lag) > 5000
+        for: 15m
+        labels: {severity: warning, kind: late}
+        annotations:
+          summary: "The source {{ $labels.source }} is failing, or cannot keep up."
+          runbook_url: docs/runbook.md#scrollgatesourcebehind
 
   # These stay until somebody acts.
   - name: scrollgate-wrong
@@ -68,3 +77,15 @@ groups:
         annotations:
           summary: Changes were rejected, so feeds may differ from the provider's data.
           runbook_url: docs/runbook.md#scrollgatechangesrejected
+      - alert: ScrollgateSourceStopped
+        expr: max by (namespace, source) (scrollgate_source_state{state="stopped"}) > 0
+        labels: {severity: critical, kind: wrong}
+        annotations:
+          summary: "The source {{ $labels.source }} has stopped at a record."
+          runbook_url: docs/runbook.md#scrollgatesourcestopped
+      - alert: ScrollgateSourceSkipped
+        expr: sum by (namespace, source) (increase(scrollgate_source_skipped_total[15m])) > 0
+        labels: {severity: warning, kind: wrong}
+        annotations:
+          summary: "The source {{ $labels.source }} has passed over records."
+          runbook_url: docs/runbook.md#scrollgatesourceskipped

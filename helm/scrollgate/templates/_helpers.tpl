@@ -1,7 +1,7 @@
 {{/* Short enough for a role's suffix, and for a StatefulSet's revision hash after that. */}}
 {{- define "scrollgate.name" -}}
 {{- $name := ternary .Release.Name (printf "%s-scrollgate" .Release.Name) (contains "scrollgate" .Release.Name) -}}
-{{- default $name .Values.fullnameOverride | trunc 44 | trimSuffix "-" -}}
+{{- default $name .Values.fullnameOverride | trunc 43 | trimSuffix "-" -}}
 {{- end }}
 
 {{- define "scrollgate.selector" -}}
@@ -59,4 +59,30 @@ metadata:
 {{- if $settings }}{{ $_ := set $config.auth $kind $settings }}{{ end -}}
 {{- end -}}
 {{- toToml $config -}}
+{{- with .Values.sources }}
+[sources]
+{{- range $name, $source := . }}
+{{ toJson $name }} = {{ include "scrollgate.inline" $source }}
+{{- end }}
+{{- end -}}
+{{- end }}
+
+{{/* Any value as inline TOML, with its integers kept. */}}
+{{- define "scrollgate.inline" -}}
+{{- if kindIs "map" . -}}
+{{- $members := list -}}
+{{- range $key, $value := . -}}
+{{- $members = append $members (printf "%s = %s" (toJson $key) (include "scrollgate.inline" $value)) -}}
+{{- end -}}
+{ {{ join ", " $members }} }
+{{- else -}}
+{{- toJson . -}}
+{{- end -}}
+{{- end }}
+
+{{/* The name of the Service for webhooks, or nothing if no source takes any. */}}
+{{- define "scrollgate.webhooks" -}}
+{{- $kinds := list -}}
+{{- range .Values.sources }}{{ $kinds = append $kinds .kind }}{{ end -}}
+{{- if or (has "shim" $kinds) (has "stripe" $kinds) }}{{ include "scrollgate.name" . }}-webhooks{{ end -}}
 {{- end }}

@@ -1,4 +1,5 @@
 {{- $public := printf "%s-public" (include "scrollgate.name" .) }}
+{{- $webhooks := include "scrollgate.webhooks" . }}
 {{- with .Values.ingress }}
 {{- if .enabled }}
 ---
@@ -21,6 +22,12 @@ spec:
             pathType: Prefix
             backend:
               service: {name: {{ $public }}, port: {name: public}}
+          {{- if $webhooks }}
+          - path: /sources
+            pathType: Prefix
+            backend:
+              service: {name: {{ $webhooks }}, port: {name: public}}
+          {{- end }}
 {{- end }}
 {{- end }}
 {{- if .Values.httpRoute.enabled }}
@@ -35,6 +42,11 @@ spec:
         - {name: {{ $public }}, port: 8080}
       # A stream has no end.
       timeouts: {request: 0s}
+    {{- if $webhooks }}
+    - matches: [{path: {type: PathPrefix, value: /sources}}]
+      backendRefs:
+        - {name: {{ $webhooks }}, port: 8080}
+    {{- end }}
 {{- end }}
 {{- if .Values.networkPolicy.enabled }}
 ---

@@ -6,6 +6,16 @@ spec:
   selector: {{- include "scrollgate.selector" (merge (dict "role" "gateway") .) | nindent 4 }}
   ports:
     - {name: public, port: 8080, targetPort: public, appProtocol: http}
+{{- if include "scrollgate.webhooks" . }}
+---
+apiVersion: v1
+kind: Service
+{{ include "scrollgate.metadata" (merge (dict "suffix" "webhooks") .) }}
+spec:
+  selector: {{- include "scrollgate.selector" (merge (dict "role" "ingest") .) | nindent 4 }}
+  ports:
+    - {name: public, port: 8080, targetPort: public, appProtocol: http}
+{{- end }}
 {{- range $role := list "ingest" "gateway" }}
 {{- $context := merge (dict "role" $role) $ }}
 ---

@@ -1,10 +1,8 @@
 use std::sync::Arc;
 
 use axum::{extract::State, http::StatusCode, response::IntoResponse};
-use futures_util::future::join_all;
 use scrollgate_control::{self as control, Settings, Shortening};
-use scrollgate_log::Topic;
-use scrollgate_protocol::{CollectionName, limits};
+use scrollgate_protocol::CollectionName;
 use scrollgate_view::{FeedId, FeedState};
 use scrollgate_web::{Code, Json, ListParameters, NoParameters, Path, Problem, ProblemBody, Query};
 use serde::{Deserialize, Serialize};
@@ -106,14 +104,7 @@ pub async fn remove_collection(
 ) -> Result<StatusCode, Problem> {
     let collection = current(&gateway, &name).await?;
     // Feeds that were emptied a moment ago got only a 202, and should count as empty.
-    let inbox = Topic::Inbox.partitions(gateway.view.lanes());
-    let ends = gateway.log.ends(&inbox).await?.into_iter().zip(0..).map(|(end, lane)| {
-        let last = end.ok().and_then(|end| end.checked_sub(1));
-        gateway.view.wait_for(lane, move |status| status.last_decided() >= last)
-    });
-    let decided = tokio::time::timeout(limits::FRESHNESS_WAIT, join_all(ends)).await;
-    decided.map_err(|_| Problem::retry_later("changes are still waiting to be decided"))?;
-    gateway.catch_up_everywhere().await?;
+    gateway.services.await_inbox().await?;
 
     let (view, incarnation) = (Arc::clone(&gateway.view), collection.incarnation);
     let owner = tokio::task::spawn_blocking(move || {

@@ -25,7 +25,7 @@ pub struct FeedState {
 async fn command(gateway: &Gateway, tenant: Tenant, action: Action) -> Result<StatusCode, Problem> {
     let inbox = Topic::Inbox.partition(gateway.view.lane_of(&tenant));
     let command = Command { id: BatchId(rand::random()), tenant, action };
-    gateway.log.append(&inbox, command.to_record()).await?;
+    gateway.services.log.append(&inbox, command.to_record()).await?;
     Ok(StatusCode::ACCEPTED)
 }
 

@@ -10,10 +10,13 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use futures_util::future::try_join_all;
 use scrollgate_log::{
-    Background, Lane, Record, Result, Topic,
+    Background, Lane, Partition, Record, Result, Topic,
     format::{Batch, BatchId, Mode, Outcome, Queued},
 };
-use scrollgate_protocol::limits::{self, MIB};
+use scrollgate_protocol::{
+    body::Defaults,
+    limits::{self, MIB},
+};
 use scrollgate_web::{Code, Problem, Tokens};
 use tokio::{
     sync::{OnceCell, Semaphore},
@@ -78,6 +81,23 @@ impl Intake {
         self.receipts
             .get_or_try_init(|| Receipts::start(&self.services.log, &self.background))
             .await
+    }
+
+    /// Validates changes as `/ingest` would, or says what is wrong with the first bad one.
+    pub fn read(&self, text: &[u8], defaults: &Defaults) -> Result<Vec<Queued>, String> {
+        route::read(text, defaults, &self.services.control.collections())
+            .map_err(|mut bad| bad.remove(0).detail)
+    }
+
+    /// The inbox's records for these changes, for a caller that commits them itself.
+    pub fn records(&self, changes: Vec<Queued>) -> impl Iterator<Item = (Partition, Record)> {
+        let lanes = self.pack(
+            changes,
+            &Handling { mode: Mode::Versioned, wants_outcomes: false, traceparent: None },
+        );
+        lanes.into_iter().flat_map(|(lane, all)| {
+            all.into_iter().map(move |it| (Topic::Inbox.partition(lane), it.record))
+        })
     }
 
     /// Sorts the changes into batches by lane, and keeps their order within each.

@@ -225,7 +225,7 @@ impl Parameters {
     }
 }
 
-fn read(
+pub fn read(
     text: &[u8],
     defaults: &Defaults,
     collections: &Collections,

@@ -9,8 +9,8 @@ use super::tables::{
 use crate::{Offset, Partition};
 
 const STEP_RECORDS: usize = 2_000;
-/// A tombstone outlives its id's records by this, so that the view has long read it.
-const TOMBSTONE_MILLIS: u64 = 10_000;
+/// A tombstone outlives its id's records by this, so that its readers have long seen it.
+const TOMBSTONE_MILLIS: u64 = 60_000;
 
 fn garbage_key(partition: &[u8], time: Timestamp, offset: Offset) -> Vec<u8> {
     [partition, &time.0.to_be_bytes(), &offset.to_be_bytes()].concat()
@@ -52,18 +52,28 @@ pub fn clean(txn: &mut Transaction, partition: &Partition, before: Timestamp) ->
         }
         if is_tombstone {
             txn.delete(LATEST, &key)?;
-            txn.put(
-                GARBAGE,
-                &garbage_key(&partition, Timestamp(time.0 + TOMBSTONE_MILLIS), offset),
-                b"",
-            )?;
+            discard_later(txn, &partition, time, offset)?;
         } else {
             txn.save(LATEST, &key, &(offset, time))?;
         }
         txn.save(CLEANED, &partition, &(offset + 1))?;
     }
-    for (key, offset) in due(txn.rows(), &partition, before)? {
-        txn.delete(RECORDS, &record_key(&partition, offset))?;
+    collect(txn, &partition, before)
+}
+
+/// For a tombstone.
+pub fn discard_later(
+    txn: &mut Transaction,
+    partition: &[u8],
+    time: Timestamp,
+    offset: Offset,
+) -> Result<()> {
+    txn.put(GARBAGE, &garbage_key(partition, Timestamp(time.0 + TOMBSTONE_MILLIS), offset), b"")
+}
+
+pub fn collect(txn: &mut Transaction, partition: &[u8], before: Timestamp) -> Result<()> {
+    for (key, offset) in due(txn.rows(), partition, before)? {
+        txn.delete(RECORDS, &record_key(partition, offset))?;
         txn.delete(GARBAGE, &key)?;
     }
     Ok(())

@@ -10,21 +10,20 @@ use scrollgate_store::{self as store, Transaction};
 use tokio::sync::{mpsc, oneshot};
 
 use super::{Shared, cleaner, tables::OpenPartition};
-use crate::{Background, Error, Lane, Offset, Partition, Record, Result, Topic};
+use crate::{Background, Error, Lane, Offset, Partition, Record, Result};
 
 const GROUP_BYTES: usize = 32 * MIB;
 
 pub struct Job {
     pub work: Work,
-    pub done: oneshot::Sender<Result<Offset>>,
+    pub done: oneshot::Sender<Result<Vec<Offset>>>,
 }
 
 pub enum Work {
-    /// With a `writer`, it is refused if the lane has been taken over since.
+    /// With a lane's `writer`, it is refused if that lane has been taken over since.
     Append {
-        lane: Lane,
-        writer: Option<u64>,
-        records: Vec<(Topic, Record)>,
+        writer: Option<(Lane, u64)>,
+        records: Vec<(Partition, Record)>,
     },
     Trim {
         partition: Partition,
@@ -45,7 +44,7 @@ impl Work {
     }
 
     fn is_fenced(&self, shared: &Shared) -> bool {
-        matches!(self, Self::Append { lane, writer: Some(writer), .. }
+        matches!(self, Self::Append { writer: Some((lane, writer)), .. }
             if shared.writers[*lane as usize].load(Ordering::SeqCst) != *writer)
     }
 }
@@ -97,21 +96,19 @@ struct Group {
 }
 
 impl Group {
-    fn perform(&mut self, txn: &mut Transaction, work: Work) -> store::Result<Offset> {
+    /// Gives the offsets of what it has appended.
+    fn perform(&mut self, txn: &mut Transaction, work: Work) -> store::Result<Vec<Offset>> {
         let now = self.now;
         match work {
-            Work::Append { lane, records, .. } => {
-                records.into_iter().try_fold(0, |_, (topic, record)| {
-                    self.open(txn, Partition { topic, lane })?.append(txn, record, now)
-                })
+            Work::Append { records, .. } => {
+                let append =
+                    |(partition, record)| self.open(txn, partition)?.append(txn, record, now);
+                return records.into_iter().map(append).collect();
             }
-            Work::Clean { partition, before } => {
-                cleaner::clean(txn, &partition, before).map(|()| 0)
-            }
-            Work::Trim { partition, offset } => {
-                self.open(txn, partition)?.trim(txn, offset).map(|()| offset)
-            }
+            Work::Clean { partition, before } => cleaner::clean(txn, &partition, before)?,
+            Work::Trim { partition, offset } => self.open(txn, partition)?.trim(txn, offset)?,
         }
+        Ok(Vec::new())
     }
 
     fn open(

@@ -77,7 +77,7 @@ impl EmbeddedLog {
         Ok(Self { id, shared, jobs, share: watch::Sender::new(Some((0..lanes).collect())) })
     }
 
-    async fn submit(&self, work: Work) -> Result<Offset> {
+    async fn submit(&self, work: Work) -> Result<Vec<Offset>> {
         let (done, outcome) = oneshot::channel();
         self.jobs.send(Job { work, done }).await.map_err(|_| stopped())?;
         outcome.await.map_err(|_| stopped())?
@@ -99,8 +99,8 @@ impl Log for EmbeddedLog {
     }
 
     async fn append(&self, partition: &Partition, record: Record) -> Result<Offset> {
-        let records = vec![(partition.topic.clone(), record)];
-        self.submit(Work::Append { lane: partition.lane, writer: None, records }).await
+        let records = vec![(partition.clone(), record)];
+        Ok(self.submit(Work::Append { writer: None, records }).await?[0])
     }
 
     async fn ends(&self, partitions: &[Partition]) -> Result<Vec<Result<Offset>>> {
@@ -144,11 +144,21 @@ impl Log for EmbeddedLog {
     fn take_over(&self, lane: Lane) -> Result<Box<dyn Transactor>> {
         let writer = self.shared.writers[lane as usize].fetch_add(1, Ordering::SeqCst) + 1;
         let shared = Arc::clone(&self.shared);
-        let mut transactor =
-            EmbeddedTransactor { shared, jobs: self.jobs.clone(), lane, writer, shrunk: None };
+        let mut transactor = EmbeddedTransactor {
+            shared,
+            jobs: self.jobs.clone(),
+            lane,
+            writer: Some(writer),
+            shrunk: None,
+        };
         // An empty commit waits out whatever the last writer has under way.
         transactor.commit(Vec::new())?;
         Ok(Box::new(transactor))
+    }
+
+    fn take_over_source(&self, _: &str) -> Result<Box<dyn Transactor>> {
+        let (shared, jobs) = (Arc::clone(&self.shared), self.jobs.clone());
+        Ok(Box::new(EmbeddedTransactor { shared, jobs, lane: 0, writer: None, shrunk: None }))
     }
 
     fn share_lanes(&self, _: Crew, _: &Background) -> Result<Share> {
@@ -160,7 +170,8 @@ struct EmbeddedTransactor {
     shared: Arc<Shared>,
     jobs: mpsc::Sender<Job>,
     lane: Lane,
-    writer: u64,
+    /// `None` for a source, which in one process needs no fence.
+    writer: Option<u64>,
     shrunk: Option<Topic>,
 }
 
@@ -175,7 +186,14 @@ impl Transactor for EmbeddedTransactor {
         if let Some(topic) = &self.shrunk {
             return Err(Error::Shrunk(topic.to_string()));
         }
-        let work = Work::Append { lane: self.lane, writer: Some(self.writer), records };
+        let lane = self.lane;
+        let records =
+            records.into_iter().map(|(topic, record)| (Partition { topic, lane }, record));
+        Ok(self.commit_across(records.collect())?.pop().unwrap_or_default())
+    }
+
+    fn commit_across(&mut self, records: Vec<(Partition, Record)>) -> Result<Vec<Offset>> {
+        let work = Work::Append { writer: self.writer.map(|writer| (self.lane, writer)), records };
         let (done, outcome) = oneshot::channel();
         self.jobs.blocking_send(Job { work, done }).map_err(|_| stopped())?;
         outcome.blocking_recv().map_err(|_| stopped())?

@@ -7,6 +7,7 @@ use bytes::Bytes;
 use scrollgate_protocol::{Digest, Timestamp};
 use scrollgate_store::{self as store, Rows, Table, Transaction};
 
+use super::cleaner;
 use crate::{
     Error, Lane, Offset, Partition, Record, Result, Topic, format::NewerFormat, topic::Cleanup,
 };
@@ -125,6 +126,11 @@ impl OpenPartition {
                 txn.delete(RECORDS, &record_key(&self.key, superseded))?;
             }
             txn.save(LATEST, &latest, &offset)?;
+            if value.is_none() && self.topic == Topic::State {
+                // A source leaves one for every webhook, and its readers are in this process.
+                txn.delete(LATEST, &latest)?;
+                cleaner::discard_later(txn, &self.key, time, offset)?;
+            }
         }
         txn.save(RECORDS, &record_key(&self.key, offset), &Stored { time, key, header, value })?;
         Ok(offset)
@@ -147,6 +153,9 @@ impl OpenPartition {
                 .find(|record| !matches!(record, Ok((_, time, _)) if now.since(*time) > retention))
                 .transpose()?;
             self.trim(txn, kept.map_or(self.extent.end, |(offset, ..)| offset))?;
+        }
+        if self.topic == Topic::State {
+            cleaner::collect(txn, &self.key, now)?;
         }
         txn.save(EXTENTS, &self.key, &self.extent)?;
         Ok((self.key, self.extent))
@@ -181,9 +190,7 @@ mod tests {
         }
         let feed = Topic::Feed("users".parse().unwrap());
         [1, 2, 3].into_iter().for_each(|time| append(&store, &feed, "line", Timestamp(time)));
-        store
-            .write(|txn| super::super::cleaner::clean(txn, &feed.partition(3), Timestamp(2)))
-            .unwrap();
+        store.write(|txn| cleaner::clean(txn, &feed.partition(3), Timestamp(2))).unwrap();
         let mut dump = String::new();
         let read = store.read(|rows| {
             for table in [ABOUT, EXTENTS, RECORDS, LATEST, CLEANED, GARBAGE] {

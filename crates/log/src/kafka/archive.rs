@@ -37,3 +37,31 @@ impl Archive for KafkaArchive {
         Ok(Box::new(KafkaReader::new(&self.settings, &self.watermarks)?))
     }
 }
+
+/// Somebody else's topic, on any cluster.
+pub struct ForeignTopic {
+    archive: KafkaArchive,
+    name: String,
+}
+
+impl ForeignTopic {
+    /// It does not connect yet.
+    pub fn open(settings: Settings, name: &str) -> Result<Self> {
+        let settings = Arc::new(settings);
+        let watermarks = Arc::new(Watermarks::new(&settings)?);
+        Ok(Self { archive: KafkaArchive { settings, watermarks, lanes: 0 }, name: name.into() })
+    }
+
+    pub fn partitions(&self) -> Result<u32> {
+        let count = self.archive.watermarks.partition_count(&self.name)?;
+        Ok(count.ok_or_else(|| Error::MissingTopic(self.name.clone()))? as u32)
+    }
+
+    pub fn end(&self, partition: &Partition) -> Result<Offset> {
+        self.archive.end(partition)
+    }
+
+    pub fn reader(&self) -> Result<Box<dyn Reader>> {
+        self.archive.reader()
+    }
+}

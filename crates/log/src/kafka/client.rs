@@ -40,7 +40,10 @@ pub struct Settings {
 
 impl Settings {
     pub(super) fn name(&self, topic: &Topic) -> String {
-        format!("{}.{topic}", self.prefix)
+        match topic {
+            Topic::Foreign(name) => name.clone(),
+            _ => format!("{}.{topic}", self.prefix),
+        }
     }
 
     pub(super) fn list(

@@ -21,7 +21,7 @@ use crate::{
     Background, Crew, Error, Lane, Log, Offset, Partition, Reader, Record, Result, Share, Topic,
     Transactor, format,
 };
-pub use archive::KafkaArchive;
+pub use archive::{ForeignTopic, KafkaArchive};
 pub use client::Settings;
 use client::{Context, Detached, REQUEST_TIMEOUT, Watermarks, failed_to};
 pub use properties::Properties;
@@ -122,7 +122,19 @@ impl Log for KafkaLog {
     }
 
     fn take_over(&self, lane: Lane) -> Result<Box<dyn Transactor>> {
-        Ok(Box::new(transactor::KafkaTransactor::take_over(&self.settings, lane)?))
+        Ok(Box::new(transactor::KafkaTransactor::take_over(
+            &self.settings,
+            &format!("lane.{lane}"),
+            lane,
+        )?))
+    }
+
+    fn take_over_source(&self, name: &str) -> Result<Box<dyn Transactor>> {
+        Ok(Box::new(transactor::KafkaTransactor::take_over(
+            &self.settings,
+            &format!("source.{name}"),
+            0,
+        )?))
     }
 
     fn share_lanes(&self, crew: Crew, background: &Background) -> Result<Share> {

@@ -147,9 +147,12 @@ impl Reader for KafkaReader {
             let Some(place) = self.places.get_mut(&partition) else { continue };
             let (offset, record) = (message.offset().cast_unsigned(), copy(&message));
             *place = Place { next: offset + 1, stale_position: None };
-            format::check_version(&record)?;
+            let is_foreign = matches!(topic, Topic::Foreign(_));
+            if !is_foreign {
+                format::check_version(&record)?;
+            }
             bytes += record.size() + size_of::<Entry>();
-            if record.key != PROBE_KEY {
+            if is_foreign || record.key != PROBE_KEY {
                 polled.entries.push(Entry { partition, offset, record });
             }
         }

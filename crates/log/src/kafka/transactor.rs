@@ -16,7 +16,7 @@ use rdkafka::{
 };
 
 use super::client::{self, Context, Detached, Settings, failed_to};
-use crate::{Error, Lane, Offset, Record, Result, Topic, Transactor};
+use crate::{Error, Lane, Offset, Partition, Record, Result, Topic, Transactor};
 
 /// An open transaction holds up the lane's readers for this long if its writer dies alone. Much
 /// less, and a broker's death would fail it.
@@ -27,8 +27,8 @@ pub struct KafkaTransactor {
     settings: Arc<Settings>,
     lane: Lane,
     producer: Detached<BaseProducer<Deliveries>>,
-    /// For each topic, the lowest offset that its next record may get.
-    floors: HashMap<Topic, Offset>,
+    /// For each partition, the lowest offset that its next record may get.
+    floors: HashMap<Partition, Offset>,
     spent: bool,
 }
 
@@ -59,10 +59,10 @@ impl ProducerContext for Deliveries {
 }
 
 impl KafkaTransactor {
-    pub fn take_over(settings: &Arc<Settings>, lane: Lane) -> Result<Self> {
+    pub fn take_over(settings: &Arc<Settings>, name: &str, lane: Lane) -> Result<Self> {
         let mut config = settings.producer();
         config
-            .set("transactional.id", format!("{}.lane.{lane}", settings.prefix))
+            .set("transactional.id", format!("{}.{name}", settings.prefix))
             .set("transaction.timeout.ms", TRANSACTION_TIMEOUT.as_millis().to_string())
             .set("retry.backoff.ms", RETRY_BACKOFF.as_millis().to_string())
             // Only a deleted topic is missing here, and the default would wait 30 s for it.
@@ -81,12 +81,12 @@ impl KafkaTransactor {
         Ok(Self { settings, lane, producer, floors: HashMap::default(), spent: false })
     }
 
-    fn send(&self, records: &[(Topic, Record)]) -> Result<()> {
+    fn send(&self, records: &[(Partition, Record)]) -> Result<()> {
         let mut names = HashMap::default();
-        for (index, (topic, record)) in records.iter().enumerate() {
+        for (index, (Partition { topic, lane }, record)) in records.iter().enumerate() {
             let name = names.entry(topic).or_insert_with(|| self.settings.name(topic));
             let mut message = BaseRecord::with_opaque_to(name, index)
-                .partition(self.lane.cast_signed())
+                .partition(lane.cast_signed())
                 .key(&record.key[..])
                 .headers(client::headers(record));
             message.payload = record.value.as_deref();
@@ -120,17 +120,25 @@ impl KafkaTransactor {
 
 impl Transactor for KafkaTransactor {
     fn expect_from(&mut self, topic: Topic, offset: Offset) {
-        self.floors.insert(topic, offset);
+        self.floors.insert(topic.partition(self.lane), offset);
     }
 
     fn commit(&mut self, records: Vec<(Topic, Record)>) -> Result<Offset> {
+        let lane = self.lane;
+        let records =
+            records.into_iter().map(|(topic, record)| (Partition { topic, lane }, record));
+        Ok(self.commit_across(records.collect())?.pop().unwrap_or_default())
+    }
+
+    fn commit_across(&mut self, records: Vec<(Partition, Record)>) -> Result<Vec<Offset>> {
         self.producer.begin_transaction().map_err(failed_to("begin a transaction"))?;
         self.send(&records)?;
         let offsets = self.await_deliveries(records.len())?;
-        for ((topic, _), &offset) in records.into_iter().zip(&offsets) {
+        for ((partition, _), &offset) in records.into_iter().zip(&offsets) {
             // A producer carries on into a recreated topic without a word.
-            if self.floors.insert(topic.clone(), offset + 1).is_some_and(|floor| offset < floor) {
-                return Err(Error::Shrunk(self.settings.name(&topic)));
+            if self.floors.insert(partition.clone(), offset + 1).is_some_and(|floor| offset < floor)
+            {
+                return Err(Error::Shrunk(self.settings.name(&partition.topic)));
             }
         }
         let started = Instant::now();
@@ -138,7 +146,7 @@ impl Transactor for KafkaTransactor {
         // A slow commit may have been sent twice, and the late copy could end this producer's next
         // transaction halfway (KAFKA-17754).
         self.spent = started.elapsed() > RETRY_BACKOFF.mul_f64(0.8);
-        Ok(offsets.last().copied().unwrap_or_default())
+        Ok(offsets)
     }
 
     fn is_spent(&self) -> bool {

@@ -12,6 +12,7 @@ use scrollgate_control::Settings;
 use scrollgate_gateway::AuthSettings;
 use scrollgate_log::{Lane, kafka};
 use scrollgate_protocol::CollectionName;
+use scrollgate_sources::{Source, SourceName};
 use secrecy::SecretString;
 use serde::Deserialize;
 
@@ -108,7 +109,7 @@ pub struct Config {
     #[arg(long, env = "SCROLLGATE_LOG_FORMAT", value_name = "FORMAT")]
     pub log_format: LogFormat,
 
-    /// A TOML file with any of these settings, and with collections and credentials
+    /// A TOML file with any of these settings, and with collections, credentials and sources
     #[arg(long, env = "SCROLLGATE_CONFIG", value_name = "FILE")]
     #[serde(skip)]
     pub config: Option<PathBuf>,
@@ -117,6 +118,8 @@ pub struct Config {
     pub collections: BTreeMap<CollectionName, Settings>,
     #[arg(skip)]
     pub auth: AuthSettings,
+    #[arg(skip)]
+    pub sources: BTreeMap<SourceName, toml::Table>,
     #[arg(skip)]
     #[serde(skip)]
     pub admin_tokens: Vec<SecretString>,
@@ -148,6 +151,7 @@ impl Default for Config {
             config: None,
             collections: BTreeMap::new(),
             auth: AuthSettings::default(),
+            sources: BTreeMap::new(),
             admin_tokens: Vec::new(),
             ingest_tokens: Vec::new(),
         }
@@ -169,6 +173,36 @@ impl Config {
             properties: kafka::Properties::new(self.kafka_properties.secrets()?)?,
             topic_settings: self.topic_settings.0.clone(),
         }))
+    }
+
+    pub fn sources(&self) -> Result<BTreeMap<SourceName, Source>> {
+        let parse = |mut table: toml::Table| {
+            let is_topic = table.contains_key("topic");
+            let mut own = |key| is_topic.then(|| table.remove(key)).flatten();
+            let brokers: Option<List<String>> =
+                own("kafka").map(toml::Value::try_into).transpose().context("kafka")?;
+            let properties: Option<Pairs> = own("kafka_properties")
+                .map(toml::Value::try_into)
+                .transpose()
+                .context("kafka_properties")?;
+            // Another cluster must not be sent this one's password.
+            let mut kafka = match brokers {
+                Some(brokers) => Some(kafka::Settings {
+                    brokers: brokers.join(","),
+                    prefix: self.topic_prefix.clone(),
+                    ..Default::default()
+                }),
+                None => self.kafka_settings()?,
+            };
+            if let Some((kafka, properties)) = kafka.as_mut().zip(properties) {
+                kafka.properties = kafka::Properties::new(properties.secrets()?)?;
+            }
+            Source::parse(table, kafka)
+        };
+        let each = self.sources.iter().map(|(name, table)| {
+            Ok((name.clone(), parse(table.clone()).with_context(|| format!("sources.{name}"))?))
+        });
+        each.collect()
     }
 
     fn check(&self) -> Result<()> {
@@ -193,7 +227,7 @@ impl Config {
         for (name, settings) in &self.collections {
             settings.check().map_err(|problem| anyhow!("collections.{name}: {problem}"))?;
         }
-        Ok(())
+        self.sources().map(drop)
     }
 }
 

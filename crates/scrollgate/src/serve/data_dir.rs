@@ -46,11 +46,18 @@ impl DataDir {
         embedded_log_in(&self.path)
     }
 
-    pub fn cache(&self, name: &str) -> PathBuf {
+    fn cache(&self, name: &str) -> PathBuf {
         self.path.join(name).with_extension("cache")
     }
 
-    /// The same, discarded first if it is corrupt. Finding that out can crash, so another process does.
+    /// Nothing is left of an earlier one.
+    pub fn new_cache(&self, name: &str) -> Result<PathBuf> {
+        let path = self.cache(name);
+        path.exists().then(|| fs::remove_dir_all(&path)).transpose()?;
+        Ok(path)
+    }
+
+    /// It is discarded first if it is corrupt. Finding that out can crash, so another process does.
     pub async fn kept_cache(&self, name: &str) -> Result<PathBuf> {
         let path = self.cache(name);
         if path.exists() {

@@ -7,6 +7,7 @@ use scrollgate_control::{Control, Error, Shortening};
 use scrollgate_gateway::Gateway;
 use scrollgate_ingest::{Ingest, Intake};
 use scrollgate_log::{Background, Log, embedded::EmbeddedLog, kafka::KafkaLog};
+use scrollgate_sources::{Statuses, Webhooks};
 use scrollgate_view::{Keep, Services, View};
 use scrollgate_web::Tokens;
 use tokio::time::{Instant, sleep};
@@ -21,7 +22,8 @@ const START_PATIENCE: Duration = Duration::from_secs(30);
 pub struct Node {
     view: Arc<View>,
     pub intake: Arc<Intake>,
-    pub ingest: Option<Ingest>,
+    pub statuses: Arc<Statuses>,
+    pub ingest: Option<(Ingest, Arc<Webhooks>)>,
     pub gateway: Option<Arc<Gateway>>,
 }
 
@@ -43,7 +45,8 @@ impl Node {
         let view = View::start(&log, &control, &cache, keep, retention_interval, background)?;
         let services = Services { log, control, view: Arc::clone(&view), retention_interval };
         let intake = Intake::new(services.clone(), Arc::clone(&tokens), background);
-        let mut node = Self { view, intake, ingest: None, gateway: None };
+        let statuses = Statuses::new(Arc::clone(&services.log), Arc::clone(&tokens), background);
+        let mut node = Self { view, intake, statuses, ingest: None, gateway: None };
         if config.has(Role::Gateway) {
             let settings = scrollgate_gateway::Settings {
                 tokens,
@@ -51,12 +54,21 @@ impl Node {
                 requests_per_second: config.tenant_requests_per_second,
                 streams: config.tenant_streams,
                 hint_networks: config.hints_allow_networks.iter().map(|range| range.0).collect(),
-                rejects_directory: data_dir.cache("rejects"),
+                rejects_directory: data_dir.new_cache("rejects")?,
             };
             node.gateway = Some(Gateway::start(&services, settings, draining.clone(), background)?);
         }
         if config.has(Role::Ingest) {
-            node.ingest = Some(Ingest::start(services, &node.intake, background).await?);
+            let ingest = Ingest::start(services.clone(), &node.intake, background).await?;
+            let (sources, directory) = (config.sources()?, data_dir.new_cache("sources")?);
+            let webhooks = scrollgate_sources::start(
+                &sources,
+                &services,
+                (&ingest, &node.intake),
+                &directory,
+                background,
+            )?;
+            node.ingest = Some((ingest, webhooks));
         }
         Ok(node)
     }
@@ -65,7 +77,7 @@ impl Node {
     pub fn readiness(&self) -> Result<(), &'static str> {
         if !self.view.is_ready() {
             Err("this node is catching up with the log, or cannot reach it")
-        } else if self.ingest.as_ref().is_some_and(|ingest| !ingest.is_ready()) {
+        } else if self.ingest.as_ref().is_some_and(|(ingest, _)| !ingest.is_ready()) {
             Err("this worker is not deciding all of its lanes")
         } else {
             Ok(())

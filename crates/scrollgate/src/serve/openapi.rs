@@ -32,6 +32,8 @@ fn describe() -> OpenApi {
     document.merge(scrollgate_ingest::routes().into_openapi());
     document.merge(scrollgate_gateway::admin_routes().into_openapi());
     document.merge(scrollgate_ingest::admin_routes().into_openapi());
+    document.merge(scrollgate_sources::routes().into_openapi());
+    document.merge(scrollgate_sources::admin_routes().into_openapi());
     document.merge(process_routes().into_openapi());
     document.merge(node_routes().into_openapi());
     document.merge(routes().into_openapi());

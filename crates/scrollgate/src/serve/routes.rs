@@ -68,8 +68,11 @@ impl Routes {
                 private.merge(scrollgate_gateway::admin_routes().with_state(Arc::clone(gateway)));
             private = private
                 .merge(scrollgate_ingest::admin_routes().with_state(Arc::clone(&node.intake)));
+            private = private
+                .merge(scrollgate_sources::admin_routes().with_state(Arc::clone(&node.statuses)));
         }
-        if node.ingest.is_some() {
+        if let Some((_, webhooks)) = &node.ingest {
+            public = public.merge(scrollgate_sources::routes().with_state(Arc::clone(webhooks)));
             private =
                 private.merge(scrollgate_ingest::routes().with_state(Arc::clone(&node.intake)));
         }
