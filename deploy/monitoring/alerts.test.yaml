@@ -33,6 +33,7 @@ tests:
       - {series: 'scrollgate_hint_delay_seconds_bucket{le="5"}', values: 0x30}
       - {series: 'scrollgate_hint_delay_seconds_bucket{le="+Inf"}', values: 0+9x30}
       - {series: 'scrollgate_auth_failures_total{service="jwks"}', values: 0+2x30}
+      - {series: scrollgate_shard_failures_total, values: 0+2x30}
       - {series: 'scrollgate_source_state{source="s",state="failing"}', values: 1x30}
     promql_expr_test:
       - expr: count by (alertname, kind) (ALERTS{alertstate="firing"})
@@ -44,6 +45,7 @@ tests:
           - {labels: '{alertname="ScrollgateLagging",kind="late"}', value: 1}
           - {labels: '{alertname="ScrollgateLaneUnserved",kind="late"}', value: 1}
           - {labels: '{alertname="ScrollgateLaneUnwritten",kind="late"}', value: 1}
+          - {labels: '{alertname="ScrollgateShardUnreachable",kind="late"}', value: 1}
           - {labels: '{alertname="ScrollgateSourceBehind",kind="late"}', value: 1}
           - {labels: '{alertname="ScrollgateTransactionStuck",kind="late"}', value: 1}
 

@@ -107,6 +107,8 @@ ingest:
 
 # Serves feeds, hints, the admin routes and the console. The values mean the same as above.
 gateway:
+  # Each shard holds its share of the lanes, and is a workload of its own with all the values below.
+  shards: 1
   replicas: 2
   resources:
     requests: {cpu: 500m, memory: 1Gi}

@@ -35,6 +35,7 @@ fn it_passes_lint_and_refuses_what_could_not_work() {
         ("kafka.tls.caSecret=ca", "kafka.tls.enabled"),
         ("auth.jwt.issuer=me", "jwks_url"),
         ("terminationGracePeriodSeconds=20", "the drain"),
+        ("gateway.shards=13", "kafka.lanes"),
         ("ingress.enabled=true", "ingress.host"),
         ("httpRoute.enabled=true", "parentRefs"),
         ("ingest.autoscaling.enabled=true,ingest.resources=null", "requests.cpu"),
@@ -140,6 +141,10 @@ fn it_installs_as_restricted_and_what_it_renders_runs() {
     };
     admit(NEEDED).success();
     admit(&production).success();
+    let sharded = format!("{NEEDED},gateway.shards=2,networkPolicy.enabled=true");
+    assert_mentions(&admit(&sharded).success(), "service/scrollgate-gateway-1");
+    let urls = "http://scrollgate-gateway-0:8081,http://scrollgate-gateway-1:8081";
+    assert_eq!(render(&sharded).success().matches(urls).count(), 2);
     admit(&format!("{NEEDED},securityContext.allowPrivilegeEscalation=true")).failure("restricted");
 
     for secret in [

@@ -50,7 +50,7 @@ fn the_files_collections_are_made_but_never_shortened() {
 }
 
 #[test]
-fn bad_and_unsupported_settings_stop_the_start() {
+fn bad_settings_stop_the_start() {
     for (text, message) in [
         ("\nlane = 3", "line 2: unknown field `lane`"),
         ("lanes = 0", "lanes must be"),
@@ -69,7 +69,8 @@ fn bad_and_unsupported_settings_stop_the_start() {
         let config = file(text);
         refused(|serve| serve.arg("--config").arg(config.path())).failure(message);
     }
-    refused(|serve| serve.env("SCROLLGATE_SHARDS", "a,b")).failure("SCROLLGATE_SHARDS");
+    refused(|serve| serve.env("SCROLLGATE_SHARDS", "http://a"))
+        .failure("shard and shards go together");
     refused(|serve| serve.args(["--config", "missing.toml"])).failure("missing.toml");
 }
 

@@ -51,6 +51,7 @@ mod reconcile;
 mod references;
 mod retention;
 mod secured;
+mod shards;
 mod sources;
 mod streams;
 mod telemetry;

@@ -10,6 +10,7 @@ mod hints;
 mod metrics;
 mod quotas;
 mod rejects;
+mod shards;
 
 use std::{
     path::PathBuf,
@@ -31,6 +32,8 @@ use access::{Access, Doorman};
 pub use admin::routes as admin_routes;
 use quotas::Quotas;
 use rejects::Rejects;
+pub use shards::ShardSettings;
+use shards::Shards;
 
 pub struct Settings {
     pub tokens: Arc<Tokens>,
@@ -39,6 +42,7 @@ pub struct Settings {
     pub requests_per_second: u32,
     pub streams: u32,
     pub hint_networks: Vec<IpNet>,
+    pub shards: ShardSettings,
     pub rejects_directory: PathBuf,
 }
 
@@ -51,6 +55,7 @@ pub struct Gateway {
     quotas: Quotas,
     hints: Arc<Hints>,
     rejects: Rejects,
+    shards: Shards,
     draining: CancellationToken,
 }
 
@@ -70,9 +75,16 @@ impl Gateway {
         let Services { log, control, view, .. } = services.clone();
         Ok(Arc::new(Self {
             quotas: Quotas::start(&settings, background),
-            hints: Hints::start(services, &settings.hint_networks, background)?,
+            hints: Hints::start(
+                services,
+                &settings.hint_networks,
+                (settings.shards.own, settings.shards.count()),
+                background,
+            )?,
             rejects: Rejects::start(&log, &settings.rejects_directory, background)?,
             doorman: Doorman::start(&control, settings.auth, background)
+                .map_err(|error| Error::unavailable("set up TLS", error))?,
+            shards: Shards::new(settings.shards)
                 .map_err(|error| Error::unavailable("set up TLS", error))?,
             tokens: settings.tokens,
             services: services.clone(),
@@ -98,8 +110,8 @@ impl Gateway {
         tokio::try_join!(self.control.catch_up(), lane).map(drop)
     }
 
-    async fn catch_up_everywhere(&self) -> Result<(), NotFresh> {
-        let lanes = (0..self.view.lanes()).map(|lane| self.view.catch_up(lane, Proof::Watermark));
+    async fn catch_up_with_own_lanes(&self) -> Result<(), NotFresh> {
+        let lanes = self.own_lanes().map(|lane| self.view.catch_up(lane, Proof::Watermark));
         tokio::try_join!(self.control.catch_up(), futures_util::future::try_join_all(lanes))
             .map(drop)
     }

@@ -15,6 +15,8 @@ pub struct Metrics {
     pub over_streams: IntCounter,
     pub jwks: Failures,
     pub forward: Failures,
+    pub forwarded: IntCounter,
+    pub shard_failures: Failures,
 }
 
 pub static METRICS: LazyLock<Metrics> = LazyLock::new(|| register().expect("names are unique"));
@@ -31,7 +33,7 @@ fn register() -> prometheus::Result<Metrics> {
         &["service"]
     )?;
     let failures_of = |service| Failures {
-        service,
+        what: format!("cannot check credentials with the {service} endpoint"),
         count: failures.with_label_values(&[service]),
         logged_at: Mutex::default(),
     };
@@ -43,6 +45,18 @@ fn register() -> prometheus::Result<Metrics> {
         streams: register_int_gauge!("scrollgate_streams", "Open streams.")?,
         over_requests: limited.with_label_values(&["requests"]),
         over_streams: limited.with_label_values(&["streams"]),
+        forwarded: register_int_counter!(
+            "scrollgate_forwarded_requests_total",
+            "Requests passed on to another shard."
+        )?,
+        shard_failures: Failures {
+            what: "cannot pass a request on".into(),
+            count: register_int_counter!(
+                "scrollgate_shard_failures_total",
+                "Times that another shard gave no usable answer."
+            )?,
+            logged_at: Mutex::default(),
+        },
         jwks: failures_of("jwks"),
         forward: failures_of("forward"),
     })
@@ -50,7 +64,7 @@ fn register() -> prometheus::Result<Metrics> {
 
 /// Counts every failure of a service, and logs few enough that an outage does not flood the log.
 pub struct Failures {
-    service: &'static str,
+    what: String,
     count: IntCounter,
     logged_at: Mutex<Option<Instant>>,
 }
@@ -61,7 +75,7 @@ impl Failures {
         let mut logged_at = self.logged_at.lock();
         if logged_at.is_none_or(|at| at.elapsed() > Duration::from_secs(10)) {
             *logged_at = Some(Instant::now());
-            tracing::warn!(service = self.service, "cannot check credentials: {cause}");
+            tracing::warn!("{}: {cause}", self.what);
         }
     }
 }

@@ -86,7 +86,7 @@ impl Courier {
     }
 
     async fn deliver(self, name: EndpointId) {
-        let Hints { services, dialler, outcomes } = &*self.hints;
+        let Hints { services, dialler, outcomes, .. } = &*self.hints;
         let (mut last, mut undelivered) = (outcomes.of(&name), None::<Hint>);
         loop {
             let due = self.take(&name, undelivered.is_some());

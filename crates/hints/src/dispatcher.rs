@@ -1,6 +1,10 @@
 //! Turning what happens in this gateway's lanes into hints that are due.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use scrollgate_control::Endpoint;
 use scrollgate_log::{Background, Crew, Failure, Lane, Share};
@@ -18,15 +22,22 @@ pub fn start(hints: Arc<Hints>, background: &Background) {
     background.thread("hints", move |background| {
         let Services { log, view, .. } = &hints.services;
         // A gateway that joined while it rebuilds would take lanes from those that see changes.
-        for lane in 0..log.lanes() {
+        for &lane in view.followed() {
             background.block_on(view.wait_for(lane, |status| status.settled));
         }
-        let share = log.share_lanes(Crew::HintSenders, background)?;
+        let share = log
+            .share_lanes(Crew::HintSenders { shard: hints.shard, of: hints.shards }, background)?;
         background.task("hint sweeper", keep_sweeping(Arc::clone(&hints), share.clone()));
         let dispatcher = Dispatcher { hints, couriers: BTreeMap::new() };
         background.block_on(dispatcher.run(share, background));
         scrollgate_log::Result::<()>::Ok(())
     });
+}
+
+/// A shard's gateways share out all lanes' numbers, and the *n*th stands for the shard's *n*th lane.
+fn own_lanes(Hints { services, shard, shards, .. }: &Hints, share: &Share) -> BTreeSet<Lane> {
+    let lanes = share.borrow().clone().into_iter().flatten().map(|place| place * shards + shard);
+    lanes.filter(|&lane| lane < services.log.lanes()).collect()
 }
 
 struct Dispatcher {
@@ -61,7 +72,7 @@ impl Dispatcher {
         while self.hints.outcomes.catch_up().await.is_err() {
             sleep(Duration::from_millis(100)).await;
         }
-        let mut lanes = share.borrow().clone().unwrap_or_default();
+        let mut lanes = own_lanes(&self.hints, share);
         self.couriers.extract_if(.., |lane, _| !lanes.remove(lane)).for_each(|(_, it)| it.stop());
         let courier = |&lane: &Lane| (lane, Courier::new(Arc::clone(&self.hints), background));
         self.couriers.extend(lanes.iter().map(courier));
@@ -107,7 +118,7 @@ async fn keep_sweeping(hints: Arc<Hints>, share: Share) {
 /// Removes the records of endpoints whose key has ended, and the outcomes of those that are gone.
 async fn sweep(hints: &Hints, share: &Share) -> Result<(), Failure> {
     let Services { control, view, .. } = &hints.services;
-    let lanes = share.borrow().clone().unwrap_or_default();
+    let lanes = own_lanes(hints, share);
     let is_ours = |tenant: &Tenant| lanes.contains(&view.lane_of(tenant));
     for name in control.all_endpoints(is_ours).iter().map(|endpoint| endpoint.name()) {
         if control.endpoint(&name).is_none() {

@@ -25,6 +25,9 @@ pub use request::new_secret;
 
 pub struct Hints {
     services: Services,
+    /// This gateway's, of so many.
+    shard: u32,
+    shards: u32,
     dialler: Dialler,
     outcomes: Outcomes,
 }
@@ -34,11 +37,14 @@ impl Hints {
     pub fn start(
         services: &Services,
         networks: &[IpNet],
+        (shard, shards): (u32, u32),
         background: &Background,
     ) -> scrollgate_log::Result<Arc<Self>> {
         LazyLock::force(&metrics::METRICS);
         let hints = Arc::new(Self {
             services: services.clone(),
+            shard,
+            shards,
             dialler: Dialler::new(Guard::new(networks))?,
             outcomes: Outcomes::start(&services.log, background)?,
         });

@@ -76,7 +76,11 @@ pub struct Polled {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Crew {
     Writers,
-    HintSenders,
+    /// Those of one shard, of so many.
+    HintSenders {
+        shard: u32,
+        of: u32,
+    },
 }
 
 /// The lanes that this process should work on, or `None` before it has joined the others.

@@ -73,7 +73,7 @@ impl Follower {
         let scribe = view.store.write(|txn| Scribe::open(txn, log.id(), log.lanes(), keep))?;
         let mut reader = log.reader()?;
         let mut lanes = Vec::new();
-        for lane in 0..log.lanes() {
+        for &lane in view.followed() {
             let tips =
                 view.store.read(|rows| crate::Snapshot::new(rows, log.lanes()).tips(lane))?;
             reader.assign(&Topic::Positions.partition(lane), 0)?;
@@ -120,20 +120,25 @@ impl Follower {
         Ok(self.view.store.seal()?)
     }
 
+    fn lane(&mut self, lane: Lane) -> &mut Followed {
+        let index = self.lanes.partition_point(|followed| followed.lane < lane);
+        &mut self.lanes[index]
+    }
+
     fn read(&mut self) -> Result<()> {
         // A survey takes about a millisecond, and its answer does not end the poll.
         let is_busy = self.survey.is_some() || self.mender.is_busy() || self.pruning.from.is_some();
         let patience = if is_busy { PATIENCE / 10 } else { PATIENCE };
         let polled = self.reader.poll(patience, POLL_BYTES)?;
         for entry in &polled.entries {
-            self.lanes[entry.partition.lane as usize].assembly.receive(entry);
+            self.lane(entry.partition.lane).assembly.receive(entry);
         }
         polled.out_of_range.into_iter().for_each(|partition| self.restart(partition));
         Ok(())
     }
 
     fn mend(&mut self) -> Result<()> {
-        for lane in (0..self.view.lanes()).filter(|&lane| self.view.status(lane).borrow().settled) {
+        for lane in self.lanes.iter().filter(|it| it.stored.settled).map(|it| it.lane) {
             let switched =
                 self.mender.work(lane, &*self.log, &self.view.store, &mut self.scribe)?;
             self.view.moves.tell(switched.into_iter().map(|feed| (feed, None)));
@@ -158,7 +163,7 @@ impl Follower {
         if partition.topic == Topic::Positions {
             self.view.lanes[partition.lane as usize].0.restart();
         }
-        self.lanes[partition.lane as usize].assembly.restart(partition.topic);
+        self.lane(partition.lane).assembly.restart(partition.topic);
     }
 
     fn start_survey(&mut self) -> Result<()> {
@@ -234,7 +239,8 @@ impl Follower {
                 let shrunk = std::mem::take(&mut goal.shrunk);
                 lane.goals.truncate(1);
                 lane.goals.push(goal);
-                shrunk.iter().for_each(|topic| self.restart(topic.partition(index as Lane)));
+                let lane = lane.lane;
+                shrunk.iter().for_each(|topic| self.restart(topic.partition(lane)));
             }
         }
     }
@@ -269,7 +275,7 @@ impl Follower {
             self.view.moves.tell(traced.finish(moved));
         }
         for (lane, _, state) in steps {
-            if std::mem::replace(&mut self.lanes[lane as usize].stored, state.clone()) != state {
+            if std::mem::replace(&mut self.lane(lane).stored, state.clone()) != state {
                 self.view.watchers.wake_where(|tenant| self.view.lane_of(tenant) == lane);
             }
         }

@@ -94,7 +94,7 @@ pub struct Services {
 }
 
 impl Services {
-    /// Waits until all that the inbox holds now has been decided, and is in the view.
+    /// Waits until all that the followed lanes' inbox holds now has been decided, and is in the view.
     pub async fn await_inbox(&self) -> scrollgate_log::Result<()> {
         let lane = async |lane| {
             // The inbox can end in a transaction's marker, so an empty batch shows where it stands.
@@ -112,12 +112,15 @@ impl Services {
             };
             tokio::time::timeout(limits::OUTCOME_WAIT, decided).await.map(drop).map_err(late)
         };
-        futures_util::future::try_join_all((0..self.view.lanes()).map(lane)).await.map(drop)
+        futures_util::future::try_join_all(self.view.followed.iter().copied().map(lane))
+            .await
+            .map(drop)
     }
 }
 
 pub struct View {
     store: Store,
+    followed: Vec<Lane>,
     lanes: Vec<(Freshness, watch::Sender<Status>)>,
     watchers: Arc<Watchers>,
     moves: News<Feed, Option<String>>,
@@ -130,16 +133,18 @@ impl View {
         log: &Arc<dyn Log>,
         control: &Arc<Control>,
         directory: &Path,
-        keep: Keep,
+        (keep, followed): (Keep, Vec<Lane>),
         prune_every: Duration,
         background: &Background,
     ) -> scrollgate_log::Result<Arc<Self>> {
-        let identity = format!("{} {} {} {keep:?}", tables::LAYOUT, log.id(), log.lanes());
+        let identity =
+            format!("{} {} {} {keep:?} {followed:?}", tables::LAYOUT, log.id(), log.lanes());
         let lanes = Topic::Positions.partitions(log.lanes()).into_iter();
         let lane =
             |positions| (Freshness::new(Arc::clone(log), positions), watch::Sender::default());
         let view = Arc::new(Self {
             store: Store::cache(directory, &identity)?,
+            followed,
             lanes: lanes.map(lane).collect(),
             watchers: Arc::default(),
             moves: News::default(),
@@ -155,6 +160,11 @@ impl View {
         self.lanes.len() as Lane
     }
 
+    /// In order. No other lane is ever settled.
+    pub fn followed(&self) -> &[Lane] {
+        &self.followed
+    }
+
     pub fn lane_of(&self, tenant: &Tenant) -> Lane {
         scrollgate_log::lane_of(tenant, self.lanes())
     }
@@ -163,9 +173,9 @@ impl View {
         self.lanes[lane as usize].1.subscribe()
     }
 
-    /// Whether every lane can be read, and the log is in reach.
+    /// Whether every followed lane can be read, and the log is in reach.
     pub fn is_ready(&self) -> bool {
-        let statuses = || self.lanes.iter().map(|(_, status)| status.borrow());
+        let statuses = || self.followed.iter().map(|&lane| self.lanes[lane as usize].1.borrow());
         let is_recent = |at: Instant| at.elapsed() < OUT_OF_TOUCH;
         statuses().all(|status| status.settled)
             && statuses().any(|status| status.confirmed_at.is_some_and(is_recent))

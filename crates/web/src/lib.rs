@@ -15,5 +15,5 @@ pub use extract::{Json, NoParameters, Path, Query};
 pub use list::{ListParameters, next_link, page_size};
 pub use observe::{Caller, observe};
 pub use prefer::{PREFERENCE_APPLIED, Prefer};
-pub use problem::{Code, Problem, ProblemBody};
+pub use problem::{Code, ForShard, Problem, ProblemBody};
 pub use tokens::{Power, Tokens, bearer};

@@ -32,7 +32,7 @@ pub enum Code {
 impl Code {
     /// `detail` names the cause and the next step.
     pub fn because(self, detail: impl ToString) -> Problem {
-        Problem { code: self, detail: detail.to_string() }
+        Problem { code: self, detail: detail.to_string(), shard: None }
     }
 
     fn status(self) -> StatusCode {
@@ -55,7 +55,12 @@ impl Code {
 pub struct Problem {
     code: Code,
     detail: String,
+    shard: Option<ForShard>,
 }
+
+/// On a response, it says that the request should be passed on to this shard.
+#[derive(Debug, Clone, Copy)]
+pub struct ForShard(pub u32);
 
 #[derive(Serialize, ToSchema)]
 #[schema(as = Problem)]
@@ -72,6 +77,10 @@ impl Problem {
         self.code
     }
 
+    pub fn for_shard(self, shard: u32) -> Self {
+        Self { shard: Some(ForShard(shard)), ..self }
+    }
+
     pub fn retry_later(cause: impl std::fmt::Display) -> Self {
         Code::Unavailable.because(format_args!("{cause}; try again"))
     }
@@ -86,7 +95,7 @@ impl Problem {
             members: T,
         }
 
-        let Self { code, detail } = self;
+        let Self { code, detail, shard } = self;
         let status = code.status();
         let title = status.canonical_reason().unwrap_or_default();
         let problem = ProblemBody { title, status: status.as_u16(), code, detail };
@@ -100,6 +109,7 @@ impl Problem {
             }
             _ => None,
         });
+        shard.map(|shard| response.extensions_mut().insert(shard));
         response
     }
 }

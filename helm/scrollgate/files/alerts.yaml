@@ -52,6 +52,13 @@ groups:
         annotations:
           summary: "The provider's {{ $labels.service }} endpoint is failing."
           runbook_url: docs/runbook.md#scrollgatecredentialsunchecked
+      - alert: ScrollgateShardUnreachable
+        expr: sum by (namespace) (rate(scrollgate_shard_failures_total[2m])) > 0
+        for: 3m
+        labels: {severity: critical, kind: late}
+        annotations:
+          summary: Gateways cannot reach another shard.
+          runbook_url: docs/runbook.md#scrollgateshardunreachable
       - alert: ScrollgateSourceBehind
         expr: >-
           max by (namespace, source) (scrollgate_source_state{state="failing"}) > 0

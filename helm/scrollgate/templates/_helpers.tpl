@@ -1,7 +1,7 @@
 {{/* Short enough for a role's suffix, and for a StatefulSet's revision hash after that. */}}
 {{- define "scrollgate.name" -}}
 {{- $name := ternary .Release.Name (printf "%s-scrollgate" .Release.Name) (contains "scrollgate" .Release.Name) -}}
-{{- default $name .Values.fullnameOverride | trunc 43 | trimSuffix "-" -}}
+{{- default $name .Values.fullnameOverride | trunc 40 | trimSuffix "-" -}}
 {{- end }}
 
 {{- define "scrollgate.selector" -}}
@@ -9,6 +9,9 @@ app.kubernetes.io/name: scrollgate
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- with .role }}
 app.kubernetes.io/component: {{ . }}
+{{- end }}
+{{- with .shard }}
+scrollgate/shard: {{ quote . }}
 {{- end }}
 {{- end }}
 
@@ -18,7 +21,7 @@ app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
 
-{{/* Takes the context, and may have `role`, `suffix`, `labels` and `annotations` added to it. */}}
+{{/* Takes the context, and may have `role`, `shard`, `suffix`, `labels` and `annotations` added to it. */}}
 {{- define "scrollgate.metadata" -}}
 metadata:
   name: {{ include "scrollgate.name" . }}{{ with default .role .suffix }}-{{ . }}{{ end }}

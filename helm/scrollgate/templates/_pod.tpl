@@ -1,4 +1,4 @@
-{{/* Takes the context, with `role` added to it. */}}
+{{/* Takes the context, with `role` and `shard` added to it. */}}
 {{- define "scrollgate.pod" -}}
 {{- $own := get .Values .role -}}
 {{- $kafka := .Values.kafka -}}
@@ -55,6 +55,13 @@ spec:
           "SCROLLGATE_HINTS_ALLOW_NETWORKS" (join "," .Values.hintsAllowNetworks)
           "SCROLLGATE_LOG" .Values.log.filter
           "SCROLLGATE_LOG_FORMAT" .Values.log.format }}
+        {{- if .shard }}
+        {{- $urls := list }}
+        {{- range until (int $own.shards) }}
+        {{- $urls = append $urls (printf "http://%s-gateway-%d:8081" (include "scrollgate.name" $) .) }}
+        {{- end }}
+        {{- $variables = merge $variables (dict "SCROLLGATE_SHARD" .shard "SCROLLGATE_SHARDS" (join "," $urls)) }}
+        {{- end }}
         {{- if .Values.tracing.endpoint }}
         {{- $variables = merge $variables (dict
           "OTEL_EXPORTER_OTLP_ENDPOINT" .Values.tracing.endpoint

@@ -12,6 +12,8 @@
 {{- fail "auth.jwt needs jwks_url, issuer, audience and tenant_claim" -}}
 {{- else if lt (int .terminationGracePeriodSeconds) (add .preStopSeconds 25) -}}
 {{- fail "terminationGracePeriodSeconds must be at least preStopSeconds plus 25, or the drain is cut short" -}}
+{{- else if or .ingest.shards (gt (int .gateway.shards) (int .kafka.lanes)) -}}
+{{- fail "only gateways have shards, and at most as many as kafka.lanes" -}}
 {{- else if and .ingress.enabled (not .ingress.host) -}}
 {{- fail "ingress needs ingress.host" -}}
 {{- else if and .httpRoute.enabled (not .httpRoute.parentRefs) -}}

@@ -62,4 +62,10 @@ spec:
       from: {{ toJson .Values.networkPolicy.publicFrom }}
     - ports: [{port: private}]
       from: {{ default (list (dict "podSelector" dict)) .Values.networkPolicy.privateFrom | toJson }}
+    {{- if gt (int .Values.gateway.shards) 1 }}
+    - ports: [{port: private}]
+      from:
+        - podSelector:
+            matchLabels: {{- include "scrollgate.selector" . | nindent 14 }}
+    {{- end }}
 {{- end }}

@@ -1,7 +1,20 @@
 {{- range $role, $own := pick .Values "ingest" "gateway" }}
-{{- $context := merge (dict "role" $role) $ }}
+{{- $shards := int (default 1 $own.shards) }}
+{{- range $shard := until $shards }}
+{{- $suffix := ternary $role (printf "%s-%d" $role $shard) (eq $shards 1) }}
+{{- $context := merge (dict "role" $role "suffix" $suffix "shard" (ternary "" (toString $shard) (eq $shards 1))) $ }}
 {{- $kind := ternary "StatefulSet" "Deployment" $own.cache.persistent }}
-{{- $name := printf "%s-%s" (include "scrollgate.name" $) $role }}
+{{- $name := printf "%s-%s" (include "scrollgate.name" $) $suffix }}
+{{- if $context.shard }}
+---
+apiVersion: v1
+kind: Service
+{{ include "scrollgate.metadata" $context }}
+spec:
+  selector: {{- include "scrollgate.selector" $context | nindent 4 }}
+  ports:
+    - {name: shard, port: 8081, targetPort: private, appProtocol: http}
+{{- end }}
 ---
 apiVersion: apps/v1
 kind: {{ $kind }}
@@ -60,5 +73,6 @@ spec:
   # A new pod costs a rebuild, so one is not given up lightly.
   behavior:
     scaleDown: {stabilizationWindowSeconds: 900}
+{{- end }}
 {{- end }}
 {{- end }}

@@ -1,14 +1,18 @@
 use std::sync::Arc;
 
-use axum::{extract::State, http::StatusCode, response::IntoResponse};
+use axum::{
+    extract::State,
+    http::{HeaderMap, StatusCode},
+    response::IntoResponse,
+};
 use scrollgate_control::{self as control, Settings, Shortening};
-use scrollgate_protocol::CollectionName;
-use scrollgate_view::{FeedId, FeedState};
+use scrollgate_protocol::{CollectionName, Tenant};
+use scrollgate_view::{FeedId, Snapshot};
 use scrollgate_web::{Code, Json, ListParameters, NoParameters, Path, Problem, ProblemBody, Query};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
-use crate::{Gateway, access::Admin};
+use crate::{Gateway, access::Admin, shards::Forwarded};
 
 #[derive(Serialize, ToSchema)]
 pub struct Collection {
@@ -101,33 +105,56 @@ pub async fn remove_collection(
     _: Admin,
     Path(name): Path<String>,
     _: Query<NoParameters>,
+    headers: HeaderMap,
 ) -> Result<StatusCode, Problem> {
     let collection = current(&gateway, &name).await?;
-    // Feeds that were emptied a moment ago got only a 202, and should count as empty.
-    gateway.services.await_inbox().await?;
-
-    let (view, incarnation) = (Arc::clone(&gateway.view), collection.incarnation);
-    let owner = tokio::task::spawn_blocking(move || {
-        view.read(|snapshot| {
-            (0..view.lanes()).try_for_each(|lane| snapshot.lane(lane).map(drop))?;
-            let has_objects = |(id, state): &(FeedId, FeedState)| {
-                (&*id.feed.collection, id.incarnation) == (&name, incarnation)
-                    && state.tally.count > 0
-            };
-            Ok(snapshot
-                .feeds(b"")?
-                .find(|feed| feed.as_ref().map_or(true, has_objects))
-                .transpose()?)
-        })
-    });
-    if let Some((id, _)) = owner.await.map_err(Problem::retry_later)?? {
-        let tenant = &*id.feed.tenant;
-        return Err(Code::NotEmpty.because(format_args!(
-            "it has live objects, such as those of {tenant:?}; empty its feeds first"
-        )));
+    let target = format!("/occupant/{}", collection.name);
+    let mut occupants = vec![occupant(&gateway, &collection).await?];
+    for answer in gateway.shards.ask_others(Forwarded(false), &target, &headers).await {
+        occupants.push(answer?.0);
+    }
+    if let Some(tenant) = occupants.iter().flatten().next() {
+        let detail =
+            format!("it has live objects, such as those of {:?}; empty its feeds first", &**tenant);
+        return Err(Code::NotEmpty.because(detail));
     }
     gateway.control.remove_collection(&collection).await?;
     Ok(StatusCode::NO_CONTENT)
+}
+
+/// A tenant of this shard that has live objects in the collection.
+async fn occupant(
+    gateway: &Arc<Gateway>,
+    collection: &Arc<control::Collection>,
+) -> Result<Option<Tenant>, Problem> {
+    // Feeds that were emptied a moment ago got only a 202, and should count as empty.
+    gateway.services.await_inbox().await?;
+    let (view, gateway, collection) =
+        (Arc::clone(&gateway.view), Arc::clone(gateway), Arc::clone(collection));
+    let find = move |snapshot: Snapshot| {
+        gateway.own_lanes().try_for_each(|lane| snapshot.lane(lane).map(drop))?;
+        for feed in snapshot.feeds(b"")? {
+            let (FeedId { feed, incarnation }, state) = feed?;
+            if state.tally.count > 0
+                && feed.collection == collection.name
+                && incarnation == collection.incarnation
+            {
+                return Ok(Some(feed.tenant));
+            }
+        }
+        Ok(None)
+    };
+    Ok(tokio::task::spawn_blocking(move || view.read(find))
+        .await
+        .map_err(Problem::retry_later)??)
+}
+
+pub async fn show_occupant(
+    State(gateway): State<Arc<Gateway>>,
+    _: Admin,
+    Path(name): Path<String>,
+) -> Result<axum::Json<Option<Tenant>>, Problem> {
+    occupant(&gateway, &current(&gateway, &name).await?).await.map(axum::Json)
 }
 
 /// List the collections

@@ -1,22 +1,22 @@
 use std::sync::Arc;
 
-use axum::{Json, extract::State};
+use axum::{Json, extract::State, http::HeaderMap};
 use scrollgate_protocol::{Tally, Timestamp};
 use scrollgate_view::{Evidence, Snapshot};
 use scrollgate_web::{NoParameters, Problem, Query};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::{Gateway, access::Admin};
+use crate::{Gateway, access::Admin, shards::Forwarded};
 
 const LISTED: usize = 10_000;
 
-#[derive(Serialize, ToSchema)]
+#[derive(Serialize, Deserialize, ToSchema)]
 pub struct Damages {
     damage: Vec<Damage>,
 }
 
-#[derive(Serialize, ToSchema)]
+#[derive(Serialize, Deserialize, ToSchema)]
 struct Damage {
     lane: u32,
     collection: String,
@@ -33,7 +33,7 @@ struct Damage {
     found: Option<Sum>,
 }
 
-#[derive(Serialize, ToSchema)]
+#[derive(Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 enum Stage {
     /// It is being read from the log again.
@@ -44,7 +44,7 @@ enum Stage {
     Ended,
 }
 
-#[derive(Serialize, ToSchema)]
+#[derive(Serialize, Deserialize, ToSchema)]
 struct Sum {
     count: u64,
     checksum: String,
@@ -71,11 +71,12 @@ fn describe(snapshot: Snapshot, evidence: Evidence) -> scrollgate_store::Result<
 /// Show the evidence of damage
 #[utoipa::path(
     get, path = "/admin/damage", tag = "admin", security(("admin_token" = [])),
-    responses((status = 200, body = Damages, description = "What this gateway has found, for up to 10,000 feeds.")),
+    responses((status = 200, body = Damages, description = "What this gateway, and one of each other shard that answers, has found: up to 10,000 feeds each.")),
 )]
 pub async fn list_damage(
     State(gateway): State<Arc<Gateway>>,
     _: Admin,
+    (forwarded, headers): (Forwarded, HeaderMap),
     _: Query<NoParameters>,
 ) -> Result<Json<Damages>, Problem> {
     let mut damage = gateway.view.read(|snapshot| {
@@ -94,5 +95,8 @@ pub async fn list_damage(
             found: None,
         }));
     }
+    damage.retain(|it| gateway.shards.settings.holds(it.lane));
+    let others = gateway.shards.ask_others::<Damages>(forwarded, "/admin/damage", &headers).await;
+    damage.extend(others.into_iter().flatten().flat_map(|(theirs, _)| theirs.damage));
     Ok(Json(Damages { damage }))
 }

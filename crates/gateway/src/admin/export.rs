@@ -6,7 +6,7 @@ use axum::{
     body::{Body, Bytes},
     extract::State,
     http::{
-        StatusCode,
+        HeaderMap, StatusCode,
         header::{CACHE_CONTROL, CONTENT_TYPE},
     },
     response::IntoResponse,
@@ -25,7 +25,7 @@ use scrollgate_view::{
 use scrollgate_web::{Code, Json, NoParameters, Problem, Query};
 use tokio::{runtime::Handle, sync::mpsc};
 
-use crate::{Gateway, access::Admin};
+use crate::{Gateway, access::Admin, shards::Forwarded};
 
 const CHUNK_BYTES: usize = 256 * KIB;
 
@@ -40,17 +40,19 @@ pub async fn export(
     State(gateway): State<Arc<Gateway>>,
     _: Admin,
     _: Query<NoParameters>,
+    Forwarded(is_forwarded): Forwarded,
+    headers: HeaderMap,
 ) -> Result<impl IntoResponse, Problem> {
-    gateway.catch_up_everywhere().await?;
+    gateway.catch_up_with_own_lanes().await?;
     let (chunks, mut receiver) = mpsc::channel(2);
     tokio::task::spawn_blocking(move || {
         let mut export =
             Export { collections: gateway.control.collections(), gateway, chunks, out: Vec::new() };
-        let last = match export.write_all() {
-            Ok(()) => Item::End,
-            Err(error) => Item::Failure { detail: error.to_string() },
-        };
-        last.write_to(&mut export.out);
+        if let Err(error) =
+            if is_forwarded { export.write_own_feeds() } else { export.write_all(&headers) }
+        {
+            Item::Failure { detail: error.to_string() }.write_to(&mut export.out);
+        }
         export.send()
     });
     let chunks = futures_util::stream::poll_fn(move |context| receiver.poll_recv(context));
@@ -77,30 +79,44 @@ impl Export {
         if self.out.len() >= CHUNK_BYTES { self.send() } else { Ok(()) }
     }
 
-    fn write_all(&mut self) -> Result<(), Failure> {
-        let Gateway { control, view, .. } = &*Arc::clone(&self.gateway);
+    fn write_all(&mut self, headers: &HeaderMap) -> Result<(), Failure> {
+        let Gateway { control, shards, .. } = &*Arc::clone(&self.gateway);
         self.write(&Item::start())?;
         self.collections
             .clone()
             .values()
             .try_for_each(|it| self.write(&Item::Collection((**it).clone())))?;
-        let mut from = Vec::new();
-        while let Some((id, state)) =
-            view.read(|snapshot| Ok(snapshot.feeds(&from)?.next().transpose()?))?
-        {
-            from = [id.key(), vec![0]].concat();
-            if !state.is_blank()
-                && self.collections.live(&id.feed.collection, id.incarnation).is_some()
-            {
-                let name = format!("{} of {}", id.feed.collection, id.feed.tenant);
-                self.write_feed(&id).map_err(|error| format!("{name}: {error}"))?;
+        self.write_own_feeds()?;
+        for shard in shards.others(Forwarded(false)) {
+            let (runtime, down) = (Handle::current(), || format!("shard {shard} is out of reach"));
+            let answer = runtime.block_on(shards.get(shard, "/admin/export", headers)).ok();
+            let mut answer = answer.filter(|answer| answer.status() == 200).ok_or_else(down)?;
+            while let Some(chunk) = runtime.block_on(answer.chunk()).map_err(|_| down())? {
+                self.out.extend_from_slice(&chunk);
+                self.send()?;
             }
         }
         control.all_keys().iter().try_for_each(|live| self.write(&Item::Key(live.key.clone())))?;
         control
             .all_endpoints(|_| true)
             .iter()
-            .try_for_each(|it| self.write(&Item::Endpoint((**it).clone())))
+            .try_for_each(|it| self.write(&Item::Endpoint((**it).clone())))?;
+        self.write(&Item::End)
+    }
+
+    fn write_own_feeds(&mut self) -> Result<(), Failure> {
+        let (gateway, mut from) = (Arc::clone(&self.gateway), Vec::new());
+        while let Some((id, state)) =
+            gateway.view.read(|snapshot| Ok(snapshot.feeds(&from)?.next().transpose()?))?
+        {
+            from = [id.key(), vec![0]].concat();
+            let is_live = self.collections.live(&id.feed.collection, id.incarnation).is_some();
+            if is_live && !state.is_blank() && gateway.check_is_here(&id.feed.tenant).is_ok() {
+                let name = format!("{} of {}", id.feed.collection, id.feed.tenant);
+                self.write_feed(&id).map_err(|error| format!("{name}: {error}"))?;
+            }
+        }
+        Ok(())
     }
 
     /// An id that changes meanwhile comes twice, and the later line wins.

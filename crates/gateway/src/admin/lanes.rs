@@ -1,15 +1,15 @@
 use std::sync::{Arc, LazyLock};
 
-use axum::{Json, extract::State};
+use axum::{Json, extract::State, http::HeaderMap};
 use scrollgate_web::{NoParameters, Query};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::{Gateway, access::Admin, metrics::METRICS};
+use crate::{Gateway, access::Admin, metrics::METRICS, shards::Forwarded};
 
 static NODE: LazyLock<String> = LazyLock::new(|| format!("{:08x}", rand::random::<u32>()));
 
-#[derive(Serialize, ToSchema)]
+#[derive(Serialize, Deserialize, ToSchema)]
 pub struct Lanes {
     /// Random for each start. It tells gateways behind one address apart.
     node: String,
@@ -19,7 +19,7 @@ pub struct Lanes {
     lanes: Vec<Lane>,
 }
 
-#[derive(Serialize, ToSchema)]
+#[derive(Default, Serialize, Deserialize, ToSchema)]
 struct Lane {
     lane: u32,
     /// Rises by one with each change.
@@ -32,17 +32,18 @@ struct Lane {
     damaged: usize,
 }
 
-/// Show this gateway's lanes
+/// Show the lanes
 #[utoipa::path(
     get, path = "/admin/lanes", tag = "admin", security(("admin_token" = [])),
-    responses((status = 200, body = Lanes, description = "As they are now, also while the log is out of reach.")),
+    responses((status = 200, body = Lanes, description = "As this gateway, or one of each other shard, has them now. Those of a shard that is down are not settled.")),
 )]
 pub async fn list_lanes(
     State(gateway): State<Arc<Gateway>>,
     _: Admin,
+    (forwarded, headers): (Forwarded, HeaderMap),
     _: Query<NoParameters>,
 ) -> Json<Lanes> {
-    let lanes = (0..gateway.view.lanes()).map(|lane| {
+    let own = gateway.own_lanes().map(|lane| {
         let status = gateway.view.status(lane).borrow().clone();
         Lane {
             lane,
@@ -52,10 +53,17 @@ pub async fn list_lanes(
             damaged: status.quarantined + status.short.len(),
         }
     });
+    let mut lanes: Vec<_> =
+        (0..gateway.view.lanes()).map(|lane| Lane { lane, ..Lane::default() }).collect();
+    let others = gateway.shards.ask_others::<Lanes>(forwarded, "/admin/lanes", &headers).await;
+    let others = others.into_iter().flatten().flat_map(|(theirs, _)| theirs.lanes);
+    for known in others.filter(|it| it.sequence.is_some() || it.settled).chain(own) {
+        lanes.get_mut(known.lane as usize).map(|lane| *lane = known).unwrap_or_default();
+    }
     Json(Lanes {
         node: NODE.clone(),
         served_changes: METRICS.served.get(),
         streams: METRICS.streams.get(),
-        lanes: lanes.collect(),
+        lanes,
     })
 }

@@ -15,6 +15,11 @@ use utoipa_axum::{router::OpenApiRouter, routes};
 
 use crate::{Gateway, console, feed, hints};
 
+/// For other shards alone.
+pub fn shard_routes() -> axum::Router<Arc<Gateway>> {
+    axum::Router::new().route("/occupant/{name}", axum::routing::get(collections::show_occupant))
+}
+
 pub fn routes() -> OpenApiRouter<Arc<Gateway>> {
     OpenApiRouter::new()
         .routes(routes!(collections::list_collections))

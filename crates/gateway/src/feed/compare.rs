@@ -44,6 +44,7 @@ async fn answer(
     collection: &str,
     write: impl FnOnce(Snapshot, &FeedState, Cursor, &mut Vec<u8>) -> Result<(), Error> + Send + 'static,
 ) -> Result<Response, Problem> {
+    gateway.check_is_here(&access.tenant)?;
     gateway.collection_for(access, collection).await?;
     let collections = gateway.fresh_collections(&access.tenant).await?;
     let collection = Arc::clone(collections.get(collection).ok_or_else(crate::no_collection)?);

@@ -69,6 +69,7 @@ pub async fn list_feeds_on_behalf(
 }
 
 async fn list(gateway: &Gateway, access: &Access) -> Result<Json<Feeds>, Problem> {
+    gateway.check_is_here(&access.tenant)?;
     let collections = gateway.fresh_collections(&access.tenant).await?;
     let feeds = gateway.view.read(|snapshot| {
         let describe = |collection: &Arc<Collection>| {

@@ -32,6 +32,7 @@ use crate::{
 use page::Limit;
 use reader::Reader;
 use request::{Mode, Parameters, Request};
+pub use stream::NO_BUFFERING;
 use stream::Stream;
 
 pub fn routes() -> OpenApiRouter<Arc<Gateway>> {
@@ -52,7 +53,7 @@ pub fn routes_on_behalf() -> OpenApiRouter<Arc<Gateway>> {
 fn finish(routes: OpenApiRouter<Arc<Gateway>>) -> OpenApiRouter<Arc<Gateway>> {
     // A compressor would hold a stream's lines back.
     let is_whole = |_: StatusCode, _: Version, headers: &HeaderMap, _: &Extensions| {
-        !headers.contains_key(stream::NO_BUFFERING)
+        !headers.contains_key(NO_BUFFERING)
     };
     routes
         .layer(CompressionLayer::new().quality(CompressionLevel::Fastest).compress_when(is_whole))
@@ -115,6 +116,7 @@ async fn read(
     name: &str,
     request: Request,
 ) -> Result<Response, Problem> {
+    gateway.check_is_here(&access.tenant)?;
     let selection =
         select(&gateway, &access, name, request.parameters.collections.as_deref()).await?;
     let place = match request.mode {

@@ -65,6 +65,10 @@ impl Backlog {
     }
 
     pub fn free_once_decided(&self, lane: Lane, offset: Offset, room: Room) {
+        // A gateway cannot see another shard's lanes. Its requests wait for their outcomes anyway.
+        if !self.view.followed().contains(&lane) {
+            return;
+        }
         let view = Arc::clone(&self.view);
         tokio::spawn(async move {
             view.wait_for(lane, |status: &Status| status.last_decided() >= Some(offset)).await;

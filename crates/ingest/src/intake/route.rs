@@ -182,7 +182,12 @@ impl Intake {
 
     async fn check_unexpired(&self, since: Cursor, id: &FeedId) -> Result<(), Problem> {
         let view = &self.services.view;
-        view.catch_up(view.lane_of(&id.feed.tenant), Proof::Probe).await?;
+        let lane = view.lane_of(&id.feed.tenant);
+        if !view.followed().contains(&lane) {
+            // The writer then counts the changes as stale.
+            return Ok(());
+        }
+        view.catch_up(lane, Proof::Probe).await?;
         let feed = view.read(|snapshot| snapshot.feed(id))?;
         if since.leads_to(&feed.cursor(since.feed)) && since.after >= feed.horizon.limit() {
             return Ok(());

@@ -223,7 +223,7 @@ impl Watermarks {
     /// Each partition's `Beginning` or `End`.
     pub fn of(&self, partitions: &[Partition], side: KafkaOffset) -> Result<Vec<Result<Offset>>> {
         self.drain_reports();
-        if let Ok(offsets) = self.ask(partitions, side)
+        if let Ok(offsets) = self.ask(partitions, side, REQUEST_TIMEOUT)
             && offsets.iter().all(Result::is_ok)
         {
             return Ok(offsets);
@@ -236,7 +236,8 @@ impl Watermarks {
             }
         }
         let present = partitions.iter().filter(|partition| !missing.contains(&partition.topic));
-        let mut offsets = self.ask(&present.cloned().collect::<Vec<_>>(), side)?.into_iter();
+        let mut offsets =
+            self.ask(&present.cloned().collect::<Vec<_>>(), side, REQUEST_TIMEOUT)?.into_iter();
         let answer = |Partition { topic, .. }: &Partition| {
             let offset = if missing.contains(topic) { None } else { offsets.next() };
             offset.unwrap_or_else(|| Err(Error::MissingTopic(self.settings.name(topic))))
@@ -244,14 +245,19 @@ impl Watermarks {
         Ok(partitions.iter().map(answer).collect())
     }
 
-    fn ask(&self, partitions: &[Partition], side: KafkaOffset) -> Result<Vec<Result<Offset>>> {
+    pub fn ask(
+        &self,
+        partitions: &[Partition],
+        side: KafkaOffset,
+        patience: Duration,
+    ) -> Result<Vec<Result<Offset>>> {
         const ACTION: &str = "ask Kafka for a watermark";
         if partitions.is_empty() {
             return Ok(Vec::new());
         }
         let list =
             self.settings.list(partitions.iter().map(|partition| (partition.clone(), side)))?;
-        let list = self.consumer.offsets_for_times(list, REQUEST_TIMEOUT);
+        let list = self.consumer.offsets_for_times(list, patience);
         let list = list.map_err(|error| self.explain(ACTION, error))?;
         let offsets = list.elements().into_iter().map(|element| {
             element.error().map_err(failed_to(ACTION))?;

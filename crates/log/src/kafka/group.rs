@@ -54,10 +54,10 @@ impl ConsumerContext for Member {
 pub fn join(settings: &Settings, crew: Crew, background: &Background) -> Result<Share> {
     let (sender, share) = watch::channel(None);
     let (group, topic) = match crew {
-        Crew::Writers => ("ingest", Topic::Inbox),
-        Crew::HintSenders => ("hints", Topic::State),
+        Crew::Writers => ("ingest".into(), Topic::Inbox),
+        Crew::HintSenders { shard, of } => (format!("hints.{shard}-of-{of}"), Topic::State),
     };
-    let mut config = settings.consumer(group);
+    let mut config = settings.consumer(&group);
     config
         // The newer group protocol takes its timeouts from the broker: 45 s by default.
         .set("group.protocol", "classic")

@@ -3,6 +3,7 @@
 mod archive;
 mod client;
 mod group;
+mod pool;
 mod properties;
 mod reader;
 mod topics;
@@ -36,6 +37,7 @@ pub struct KafkaLog {
     producer: Detached<FutureProducer<Context>>,
     watermarks: Arc<Watermarks>,
     stable_watermarks: Arc<Watermarks>,
+    pool: pool::Pool,
     topics: Topics,
 }
 
@@ -55,7 +57,8 @@ impl KafkaLog {
         let producer = settings.create(settings.producer().set("message.timeout.ms", "8000"))?;
         let id = format!("{cluster}/{}", settings.prefix);
         let stable_watermarks = Watermarks::stable(&settings)?.into();
-        Ok(Self { id, settings, producer, watermarks, stable_watermarks, topics })
+        let pool = pool::Pool::start(Arc::clone(&watermarks));
+        Ok(Self { id, settings, producer, watermarks, stable_watermarks, pool, topics })
     }
 }
 
@@ -94,6 +97,11 @@ impl Log for KafkaLog {
     }
 
     async fn ends(&self, partitions: &[Partition]) -> Result<Vec<Result<Offset>>> {
+        if let [partition] = partitions
+            && let Some(end) = self.pool.end(partition).await
+        {
+            return Ok(vec![Ok(end)]);
+        }
         ends(&self.watermarks, partitions).await
     }
 

@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow};
 use clap::{ArgMatches, Args, Command, FromArgMatches};
 
 use super::{ADMIN_TOKEN, Config, INGEST_TOKEN, tokens_in};
@@ -13,8 +13,6 @@ use super::{ADMIN_TOKEN, Config, INGEST_TOKEN, tokens_in};
 /// Variables without a flag of `serve`.
 const OTHER_VARIABLES: [&str; 5] =
     [ADMIN_TOKEN, INGEST_TOKEN, "SCROLLGATE_LOG", "SCROLLGATE_URL", "SCROLLGATE_KEY"];
-/// An operator who sets one of these relies on it, so it must not be ignored.
-const UNSUPPORTED_VARIABLES: [&str; 2] = ["SCROLLGATE_SHARD", "SCROLLGATE_SHARDS"];
 
 /// The flags and variables that were given, to be laid over the file.
 pub struct Flags(ArgMatches);
@@ -41,9 +39,6 @@ impl FromArgMatches for Flags {
 
 impl Flags {
     pub fn resolve(self) -> Result<Config> {
-        if let Some(name) = UNSUPPORTED_VARIABLES.iter().find(|name| env::var_os(name).is_some()) {
-            bail!("{name} is not supported by this version; unset it");
-        }
         let mut config = match self.0.get_one::<PathBuf>("config") {
             Some(path) => read_file(path).with_context(|| path.display().to_string())?,
             None => Config::default(),

@@ -15,6 +15,7 @@ use scrollgate_protocol::CollectionName;
 use scrollgate_sources::{Source, SourceName};
 use secrecy::SecretString;
 use serde::Deserialize;
+use url::Url;
 
 use crate::telemetry::LogFormat;
 pub use layers::{Flags, warn_of_unknown_variables};
@@ -76,6 +77,14 @@ pub struct Config {
     /// How many writers work in parallel. It is fixed at the first start [default: 12]
     #[arg(long, env = "SCROLLGATE_LANES")]
     pub lanes: Lane,
+
+    /// The private listener of each shard of gateways. Without them, a gateway holds every lane
+    #[arg(long, env = "SCROLLGATE_SHARDS", value_name = "URL,...")]
+    pub shards: List<Url>,
+
+    /// Which of --shards this gateway belongs to, from 0
+    #[arg(long, env = "SCROLLGATE_SHARD", value_name = "N")]
+    pub shard: Option<u32>,
 
     /// How often to look for expired history and deletes [default: 1m]
     #[arg(long, env = "SCROLLGATE_RETENTION_INTERVAL", value_name = "DURATION")]
@@ -141,6 +150,8 @@ impl Default for Config {
             log_format: LogFormat::Text,
             topic_prefix: "scrollgate".into(),
             lanes: 12,
+            shards: List::default(),
+            shard: None,
             retention_interval: Interval(Duration::from_mins(1)),
             tenant_requests_per_second: 500,
             tenant_streams: 100,
@@ -217,6 +228,19 @@ impl Config {
         ensure!(
             self.kafka_properties.are_named() && self.topic_settings.are_named(),
             "kafka_properties and topic_settings take NAME=VALUE, with semicolons between"
+        );
+        let (shards, is_http) =
+            (self.shards.len(), |url: &Url| ["http", "https"].contains(&url.scheme()));
+        ensure!(self.shards.iter().all(is_http), "shards must start with http:// or https://");
+        ensure!(shards <= self.lanes as usize, "shards names more shards than there are lanes");
+        ensure!(
+            shards < 2 || self.kafka.is_some(),
+            "shards need kafka, because the embedded log is for one process"
+        );
+        ensure!(
+            self.shard.map_or(shards == 0, |own| (own as usize) < shards)
+                || !self.has(Role::Gateway),
+            "shard and shards go together, and shard counts them from 0"
         );
         let is_legal = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
         ensure!(

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
 use scrollgate_control::{Control, Error, Shortening};
-use scrollgate_gateway::Gateway;
+use scrollgate_gateway::{Gateway, ShardSettings};
 use scrollgate_ingest::{Ingest, Intake};
 use scrollgate_log::{Background, Log, embedded::EmbeddedLog, kafka::KafkaLog};
 use scrollgate_sources::{Statuses, Webhooks};
@@ -39,10 +39,16 @@ impl Node {
         let control = Arc::new(Control::start(&log, background)?);
         patiently(|| set_up_collections(config, &*log, &control)).await?;
 
+        let shards = ShardSettings { urls: config.shards.to_vec(), own: config.shard.unwrap_or(0) };
+        // A worker follows every lane that it may inherit.
+        let followed = (0..log.lanes())
+            .filter(|&lane| config.has(Role::Ingest) || shards.holds(lane))
+            .collect();
         let keep = if config.has(Role::Gateway) { Keep::Lines } else { Keep::States };
         let (cache, retention_interval) =
             (data_dir.kept_cache("view").await?, config.retention_interval.0);
-        let view = View::start(&log, &control, &cache, keep, retention_interval, background)?;
+        let view =
+            View::start(&log, &control, &cache, (keep, followed), retention_interval, background)?;
         let services = Services { log, control, view: Arc::clone(&view), retention_interval };
         let intake = Intake::new(services.clone(), Arc::clone(&tokens), background);
         let statuses = Statuses::new(Arc::clone(&services.log), Arc::clone(&tokens), background);
@@ -50,6 +56,7 @@ impl Node {
         if config.has(Role::Gateway) {
             let settings = scrollgate_gateway::Settings {
                 tokens,
+                shards,
                 auth: config.auth.clone(),
                 requests_per_second: config.tenant_requests_per_second,
                 streams: config.tenant_streams,

@@ -62,10 +62,10 @@ impl Routes {
     pub fn of(node: Node) -> Self {
         let (mut public, mut private) = (Router::from(openapi::routes()), Router::new());
         if let Some(gateway) = &node.gateway {
-            public =
-                public.merge(scrollgate_gateway::tenant_routes().with_state(Arc::clone(gateway)));
-            private =
-                private.merge(scrollgate_gateway::admin_routes().with_state(Arc::clone(gateway)));
+            public = public.merge(gateway.forwarding(scrollgate_gateway::tenant_routes()));
+            private = private
+                .merge(gateway.forwarding(scrollgate_gateway::admin_routes()))
+                .merge(gateway.forwarded_routes());
             private = private
                 .merge(scrollgate_ingest::admin_routes().with_state(Arc::clone(&node.intake)));
             private = private

@@ -44,7 +44,7 @@ const EVIDENCE: Table = Table::number(7);
 /// It is stored so that a snapshot says by itself at which position it stands.
 #[derive(Debug, Clone, Default, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct LaneState {
-    settled: bool,
+    pub(crate) settled: bool,
     /// The collections whose partition lacks its last records.
     pub short: BTreeSet<CollectionName>,
     /// `None` until the lane has had a writer.
