@@ -13,7 +13,7 @@ use rdkafka::{
 };
 use scrollgate_harness::{Kafka, PATIENCE};
 
-use crate::{Delays, object};
+use crate::{deployment::object, figures::Delays};
 
 const INBOX: &str = "bare-inbox";
 const OUTPUTS: [&str; 3] = ["bare-feed", "bare-receipts", "bare-positions"];

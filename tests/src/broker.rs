@@ -1,6 +1,6 @@
 //! A Kafka broker of one's own, which may be killed.
 
-use std::{net::TcpListener, process::Command};
+use std::{fs, net::TcpListener, process::Command};
 
 use tempfile::TempDir;
 
@@ -9,6 +9,7 @@ use crate::repository;
 pub struct Broker {
     pub(crate) directory: TempDir,
     pub(crate) port: u16,
+    count: u16,
 }
 
 /// The first of two. They are below the range that the system hands out, so they stay free.
@@ -20,13 +21,28 @@ pub fn free_ports() -> u16 {
 
 impl Broker {
     pub(crate) fn prepare() -> Self {
-        Self { directory: TempDir::new().unwrap(), port: free_ports() }
+        Self { directory: TempDir::new().unwrap(), port: free_ports(), count: 1 }
     }
 
     pub fn start() -> Self {
-        let broker = Self::prepare();
-        broker.resume();
-        broker
+        Self::cluster(1)
+    }
+
+    /// So many brokers, which start and stop together.
+    pub fn cluster(count: u16) -> Self {
+        let mut brokers = Self::prepare();
+        brokers.count = count;
+        brokers.resume();
+        brokers
+    }
+
+    /// The first broker's process.
+    pub fn id(&self) -> u32 {
+        fs::read_to_string(self.directory.path().join("broker-0/pid"))
+            .unwrap()
+            .trim()
+            .parse()
+            .unwrap()
     }
 
     pub fn address(&self) -> String {
@@ -43,7 +59,10 @@ impl Broker {
 
     fn script(&self, verb: &str) {
         let mut script = Command::new(repository().join("deploy/kafka/cluster"));
-        script.arg(verb).arg(self.directory.path()).args(["1", &self.port.to_string()]);
+        script
+            .arg(verb)
+            .arg(self.directory.path())
+            .args([self.count, self.port].map(|it| it.to_string()));
         let output = script.output().unwrap();
         assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     }
