@@ -96,7 +96,8 @@ fn within<'a>(
         let (key, stored) = row?;
         Ok((key, checked(key, stored)?))
     })
-    .take_while(|row| !matches!(row, Ok((key, _)) if !key.starts_with(prefix)))
+    // Comparing with an empty slice is slow in glibc, which then loads from no valid address.
+    .take_while(|row| prefix.is_empty() || !matches!(row, Ok((key, _)) if !key.starts_with(prefix)))
 }
 
 pub struct Transaction<'a> {

@@ -89,6 +89,7 @@ impl Settings {
         config
             .set("enable.idempotence", "true")
             .set("acks", "all")
+            .set("compression.type", "lz4")
             .set("linger.ms", "0")
             .set("queue.buffering.max.kbytes", "131072");
         config
