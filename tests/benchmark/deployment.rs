@@ -70,8 +70,9 @@ pub fn ids(batch: u32) -> Range<u32> {
 }
 
 pub fn catch_up(gateway: &Node) {
-    // The list waits for every lane.
-    gateway.admin(Method::GET, "/tenants?limit=1").expect(200);
+    // The list waits 5 s for every lane, and a gateway that is short of memory can be minutes behind.
+    let is_current = |_| gateway.admin(Method::GET, "/tenants?limit=1").reply().status == 200;
+    assert!((0..300).any(is_current), "the gateway has not caught up");
 }
 
 /// Calls `job` with each of the numbers, from so many threads.

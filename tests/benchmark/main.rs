@@ -19,8 +19,9 @@ use scrollgate_harness::Broker;
 
 type Part = fn(&Broker);
 
-const PARTS: [(&str, Part); 8] = [
+const PARTS: [(&str, Part); 9] = [
     ("reads", reads::measure),
+    ("accounts", reads::accounts),
     ("writes", writes::measure),
     ("delays", delays::measure),
     ("streams", scale::streams),

@@ -3,6 +3,7 @@
 use std::fs;
 
 use scrollgate_harness::{Broker, Call, Node, client};
+use serde_json::json;
 
 use crate::{
     deployment::{BATCH, Deployment},
@@ -87,4 +88,26 @@ pub fn measure(broker: &Broker) {
     let [own, files] =
         medians(|_| [replay(&url, 256, &polls), replay(&nginx.url, 256, &poll_files)]);
     compare("empty polls/s", own, "nginx", files);
+}
+
+/// Empty polls of whole accounts, of one collection and of 25.
+pub fn accounts(broker: &Broker) {
+    let Deployment { worker, gateway, .. } = Deployment::on(broker);
+    (0..25).for_each(|name| _ = gateway.put_collection(&format!("c{name}"), json!({})));
+    let feeds =
+        (0..TENANTS).flat_map(|tenant| (0..25).map(move |name| (tenant, format!("c{name}"))));
+    let change =
+        |(tenant, name)| json!({ "tenant": tenant, "collection": name, "object": { "id": 1 } });
+    worker.ingest("", json!(feeds.map(change).collect::<Vec<_>>()).to_string()).expect(200);
+    let keys: Vec<_> = (0..TENANTS).map(|tenant| gateway.new_key(&tenant.to_string())).collect();
+    let polls = ["/_all?collections=c0&cursor=", "/_all?cursor="].map(|path| {
+        let poll = |key: &String| {
+            let end = gateway.feed(key, &format!("{path}now")).expect(200);
+            let line = format!("GET /feed{path}{}", end.json()["cursor"].as_str().unwrap());
+            (request(&line, &bearer(key), ""), end.text().into())
+        };
+        keys.iter().map(poll).collect::<Vec<_>>()
+    });
+    let [one, all] = medians(|_| polls.each_ref().map(|it| replay(&gateway.public_url(), 256, it)));
+    compare("empty polls/s of 25 collections", all, "of one", one);
 }
