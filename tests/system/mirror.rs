@@ -27,6 +27,10 @@ fn it_keeps_every_object_exactly(copy: Copy) {
     let objects = [
         ("'; DROP TABLE users; --", r#"{"z":1.10,"a":820982911946154508,"e":1E+2,"n":-0}"#.into()),
         ("007", r#"{"nul":"\u0000","text":"é😀\\ \"","\u2028":[]}"#.into()),
+        (
+            "serde",
+            r#"{"$serde_json::private::RawValue":{"$serde_json::private::RawValue":1}}"#.into(),
+        ),
         ("deep", format!("{}1{}", r#"{"a":"#.repeat(100), "}".repeat(100))),
         (&"é".repeat(256), format!(r#"{{"a":"{}"}}"#, "x".repeat((1 << 20) - 8))),
     ];
