@@ -90,24 +90,31 @@ pub fn measure(broker: &Broker) {
     compare("empty polls/s", own, "nginx", files);
 }
 
-/// Empty polls of whole accounts, of one collection and of 25.
+/// A deployment of its own, in which every tenant has so many collections.
+fn account_polls(broker: &Broker, collections: u32) -> (Deployment, Vec<Exchange>) {
+    let deployment = Deployment::on(broker);
+    let Deployment { worker, gateway, .. } = &deployment;
+    let names = (1..collections).map(|number| format!("c{number}")).chain(["things".into()]);
+    let changes = (0..TENANTS).map(|tenant| json!({ "tenant": tenant, "object": { "id": 1 } }));
+    let body = json!(changes.collect::<Vec<_>>()).to_string();
+    for name in names {
+        gateway.put_collection(&name, json!({}));
+        worker.ingest(&format!("collection={name}"), body.clone()).expect(200);
+    }
+    let poll = |tenant: u32| {
+        let key = gateway.new_key(&tenant.to_string());
+        let end = gateway.feed(&key, "/_all?cursor=now").expect(200);
+        let line = format!("GET /feed/_all?cursor={}", end.json()["cursor"].as_str().unwrap());
+        (request(&line, &bearer(&key), ""), end.text().into())
+    };
+    let polls = (0..TENANTS).map(poll).collect();
+    (deployment, polls)
+}
+
 pub fn accounts(broker: &Broker) {
-    let Deployment { worker, gateway, .. } = Deployment::on(broker);
-    (0..25).for_each(|name| _ = gateway.put_collection(&format!("c{name}"), json!({})));
-    let feeds =
-        (0..TENANTS).flat_map(|tenant| (0..25).map(move |name| (tenant, format!("c{name}"))));
-    let change =
-        |(tenant, name)| json!({ "tenant": tenant, "collection": name, "object": { "id": 1 } });
-    worker.ingest("", json!(feeds.map(change).collect::<Vec<_>>()).to_string()).expect(200);
-    let keys: Vec<_> = (0..TENANTS).map(|tenant| gateway.new_key(&tenant.to_string())).collect();
-    let polls = ["/_all?collections=c0&cursor=", "/_all?cursor="].map(|path| {
-        let poll = |key: &String| {
-            let end = gateway.feed(key, &format!("{path}now")).expect(200);
-            let line = format!("GET /feed{path}{}", end.json()["cursor"].as_str().unwrap());
-            (request(&line, &bearer(key), ""), end.text().into())
-        };
-        keys.iter().map(poll).collect::<Vec<_>>()
+    let sides = [1, 25].map(|collections| account_polls(broker, collections));
+    let [one, all] = medians(|_| {
+        sides.each_ref().map(|(it, polls)| replay(&it.gateway.public_url(), 256, polls))
     });
-    let [one, all] = medians(|_| polls.each_ref().map(|it| replay(&gateway.public_url(), 256, it)));
     compare("empty polls/s of 25 collections", all, "of one", one);
 }
