@@ -117,6 +117,13 @@ impl Stripe {
 
     #[track_caller]
     fn wait_for_feeds(&self, gateway: &Node, key: &str) {
+        // Until then the feeds can be empty, and turn to loading between the two reads below.
+        wait_until("a sweep", || {
+            self.server
+                .received()
+                .iter()
+                .any(|it| it.uri.query().is_some_and(|query| query.contains("limit=")))
+        });
         wait_until("the feeds to converge", || {
             ["customer", "subscription"].iter().all(|kind| {
                 gateway.feed(key, &format!("/{kind}s")).reply().status == 200
