@@ -10,7 +10,7 @@ use crate::{
     figures::{Delays, compare, medians},
     hop,
     peers::Peer,
-    wire::{Connection, bearer, request},
+    wire::{Connection, bearer, request, runtime},
 };
 
 pub fn stream_request(key: &str) -> String {
@@ -23,7 +23,7 @@ fn to_readers(
     open: (&str, &str),
     write: (&str, impl Fn(&str) -> String),
 ) -> Delays {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let runtime = runtime();
     let connect = async || {
         let mut stream = Connection::to(open.0).await;
         stream.send(open.1).await;

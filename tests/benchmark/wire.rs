@@ -87,8 +87,12 @@ impl Connection {
     }
 }
 
+pub fn runtime() -> tokio::runtime::Runtime {
+    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap()
+}
+
 pub fn block_on<T>(job: impl Future<Output = T>) -> T {
-    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(job)
+    runtime().block_on(job)
 }
 
 /// Calls a second. `call` gets each number once.
