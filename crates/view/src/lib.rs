@@ -29,6 +29,7 @@ use scrollgate_control::Control;
 use scrollgate_log::{
     Background, Freshness, Lane, Log, News, NotFresh, Offset, Proof, Topic,
     format::{Batch, BatchId, Mode, Position},
+    in_time,
 };
 use scrollgate_protocol::{CollectionName, Feed, Tenant, limits};
 use scrollgate_store::Store;
@@ -198,7 +199,7 @@ impl View {
             freshness.catch_up(proof).await?;
             status.subscribe().wait_for(|status| status.settled).await.map(drop).or(Err(NotFresh))
         };
-        tokio::time::timeout(limits::FRESHNESS_WAIT, caught_up).await.unwrap_or(Err(NotFresh))
+        in_time(caught_up).await
     }
 
     /// Waits until all that the lane's partitions hold now is applied. Only the lane's writer can

@@ -108,7 +108,7 @@ impl Job {
                 && tip.is_some_and(|tip| tip.mark.generation == record.stamp.generation)
                 && record.stamp.lane_sequence >= twin.head
             {
-                scribe.apply_to(txn, twin, &record)?;
+                scribe.apply_to(txn, twin, &[&record])?;
             }
         }
         Ok(!polled.out_of_range.is_empty() || self.reader.read_to(&self.partition) >= end)

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use itertools::Itertools;
+use itertools::{Either, Itertools};
 use scrollgate_control::{Catalog, Collections, Scope};
 use scrollgate_log::Proof;
 use scrollgate_protocol::{
@@ -202,10 +202,13 @@ impl Walk {
                     .map_ok(move |(at, line)| (at, name, line)),
             );
         }
-        for row in feeds
-            .into_iter()
-            .kmerge_by(|a, b| a.as_ref().ok().map(|a| a.0) < b.as_ref().ok().map(|b| b.0))
-        {
+        let rows = match feeds.into_iter().exactly_one() {
+            Ok(only) => Either::Left(only),
+            Err(all) => Either::Right(
+                all.kmerge_by(|a, b| a.as_ref().ok().map(|a| a.0) < b.as_ref().ok().map(|b| b.0)),
+            ),
+        };
+        for row in rows {
             let (after, name, line) = row?;
             if line.is_some() && page.is_full() {
                 return Ok(Some(Stop::Full));

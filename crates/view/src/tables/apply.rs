@@ -1,4 +1,4 @@
-//! What one record does to its feed's rows.
+//! What records do to their feed's rows.
 //!
 //! A horizon removes nothing: it makes rows void, and their tombstones remove them later. So emptying
 //! a large feed does not hold up the others.
@@ -7,57 +7,67 @@ use scrollgate_log::format::{Event, FeedRecord, Horizon};
 use scrollgate_protocol::{Epoch, Tally, Timestamp};
 use scrollgate_store::{Result, Transaction};
 
-use super::{DELETES, FeedState, LINES, Latest, OBJECTS, SUPERSEDED, Snapshot, split};
+use super::{DELETES, FeedState, LINES, Latest, OBJECTS, SUPERSEDED, Snapshot, runs::Line, split};
 use crate::Keep;
-
-fn timed(time: Timestamp, rest: &[u8]) -> Vec<u8> {
-    [&time.0.to_le_bytes(), rest].concat()
-}
 
 impl FeedState {
     pub(crate) fn apply(
         &mut self,
         txn: &mut Transaction,
-        record: &FeedRecord,
+        records: &[&FeedRecord],
         keep: Keep,
         log_id: &str,
     ) -> Result<()> {
-        let stamp = &record.stamp;
-        match &record.event {
-            Event::Change { id, state, line, .. } => {
-                let (key, place) = (self.key_of(id), self.line_key(stamp.lane_sequence));
-                if let Some(old) = self.take_out(txn, &key)?
-                    && keep == Keep::Lines
-                {
-                    txn.save(SUPERSEDED, &self.line_key(old.lane_sequence), &old.time)?;
-                    self.superseded += 1;
+        let (mut added, mut dropped) = (Vec::new(), Vec::new());
+        for FeedRecord { stamp, event, incarnation, .. } in records {
+            match event {
+                Event::Change { id, state, line, .. } => {
+                    let (lane_sequence, time) = (stamp.lane_sequence, stamp.time);
+                    self.change(txn, id, Latest { state: *state, lane_sequence, time }, keep)?;
+                    added.push(Line { lane_sequence, time, text: line });
                 }
-                let latest =
-                    Latest { state: *state, lane_sequence: stamp.lane_sequence, time: stamp.time };
-                txn.put(OBJECTS, &key, &[&borsh::to_vec(&latest)?, id.as_bytes()].concat())?;
-                if state.content.is_none() {
-                    txn.put(DELETES, &place, &timed(stamp.time, id.as_bytes()))?;
-                }
-                if keep == Keep::Lines {
-                    txn.put(LINES, &place, &timed(stamp.time, line))?;
-                }
-                self.summed.replace(None, state.digest());
-                (self.ids, self.head) = (self.ids + 1, stamp.lane_sequence);
-            }
-            Event::Horizon(horizon) => self.move_horizon(txn, *horizon)?,
-            Event::Tombstone { id } => {
-                let key = self.key_of(id);
-                if let Some(old) = self.take_out(txn, &key)? {
+                Event::Horizon(horizon) => self.move_horizon(txn, *horizon)?,
+                Event::Tombstone { id } => {
+                    let key = self.key_of(id);
+                    dropped.extend(self.take_out(txn, &key)?.map(|old| old.lane_sequence));
                     txn.delete(OBJECTS, &key)?;
-                    txn.delete(LINES, &self.line_key(old.lane_sequence))?;
+                    continue;
                 }
-                return Ok(());
+            }
+            (self.sequence, self.tally) = (stamp.sequence, stamp.tally);
+            if self.epoch == Epoch::START && self.head > 0 {
+                self.epoch = Epoch::of(log_id, *incarnation, stamp.generation);
             }
         }
-        (self.sequence, self.tally) = (stamp.sequence, stamp.tally);
-        if self.epoch == Epoch::START && self.head > 0 {
-            self.epoch = Epoch::of(log_id, record.incarnation, stamp.generation);
+        if keep == Keep::Lines {
+            self.add_lines(txn, &added)?;
+            dropped.sort_unstable();
+            self.drop_lines(txn, &dropped)?;
         }
+        Ok(())
+    }
+
+    fn change(
+        &mut self,
+        txn: &mut Transaction,
+        id: &str,
+        latest: Latest,
+        keep: Keep,
+    ) -> Result<()> {
+        let key = self.key_of(id);
+        if let Some(old) = self.take_out(txn, &key)?
+            && keep == Keep::Lines
+        {
+            txn.save(SUPERSEDED, &self.line_key(old.lane_sequence), &old.time)?;
+            self.superseded += 1;
+        }
+        txn.put(OBJECTS, &key, &[&borsh::to_vec(&latest)?, id.as_bytes()].concat())?;
+        if latest.state.content.is_none() {
+            let row = [&borsh::to_vec(&latest.time)?, id.as_bytes()].concat();
+            txn.put(DELETES, &self.line_key(latest.lane_sequence), &row)?;
+        }
+        self.summed.replace(None, latest.state.digest());
+        (self.ids, self.head) = (self.ids + 1, latest.lane_sequence);
         Ok(())
     }
 
@@ -104,12 +114,9 @@ impl FeedState {
         let is_due = |at, time| time < before || at <= self.horizon.emptied_at;
         let rows = Snapshot::new(txn.rows(), 1).timed(SUPERSEDED, self, 0)?;
         let due = rows.take_while(|row| !matches!(row, Ok((at, time, _)) if !is_due(*at, *time)));
-        let due =
-            due.take(at_most).map(|row| Ok(self.line_key(row?.0))).collect::<Result<Vec<_>>>()?;
-        for key in &due {
-            txn.delete(LINES, key)?;
-            txn.delete(SUPERSEDED, key)?;
-        }
+        let due = due.take(at_most).map(|row| Ok(row?.0)).collect::<Result<Vec<_>>>()?;
+        self.drop_lines(txn, &due)?;
+        due.iter().try_for_each(|&at| txn.delete(SUPERSEDED, &self.line_key(at)))?;
         self.superseded -= due.len() as u64;
         Ok(due.len())
     }

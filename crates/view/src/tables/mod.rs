@@ -1,6 +1,7 @@
 //! How the view lies in its store.
 
 mod apply;
+mod runs;
 mod scribe;
 mod snapshot;
 
@@ -12,14 +13,14 @@ use scrollgate_log::{
     format::{Horizon, Incarnation, Mark, ObjectState},
 };
 use scrollgate_protocol::{CollectionName, Cursor, Digest, Epoch, Feed, FeedTag, Tally, Timestamp};
-use scrollgate_store::{self as store, Table};
+use scrollgate_store::{self as store, Rows, Table, decode};
 
 use crate::{Status, strand::Held};
 pub use scribe::Scribe;
 pub use snapshot::{Hide, Snapshot};
 
 /// Raise it with any change here. A cache in another layout is discarded and rebuilt.
-pub const LAYOUT: u32 = 2;
+pub const LAYOUT: u32 = 3;
 
 /// The bit of a feed number that tells a rebuilt copy from the one before it.
 const TWIN: u64 = 1 << 62;
@@ -32,9 +33,9 @@ const TIPS: Table = Table::number(1);
 const FEEDS: Table = Table::number(2);
 /// Feed number and the hash of an id → [`Latest`], and the id.
 const OBJECTS: Table = Table::number(3);
-/// Feed number and lane sequence → the change's time, and its line.
+/// Feed number and lane sequence → a run of lines, which ends with that one.
 const LINES: Table = Table::number(4);
-/// The same key → the time of a line that is no longer the latest for its id.
+/// Feed number and lane sequence → the time of a line that is no longer the latest for its id.
 const SUPERSEDED: Table = Table::number(5);
 /// The same key → the time and the id of a delete that is the latest for its id.
 const DELETES: Table = Table::number(6);
@@ -143,6 +144,23 @@ impl FeedState {
     fn line_key(&self, lane_sequence: u64) -> [u8; 16] {
         (u128::from(self.number) << 64 | u128::from(lane_sequence)).to_be_bytes()
     }
+
+    /// The feed's rows in a table that has line keys, each with its lane sequence, from `first` on.
+    fn rows_from<'a>(
+        &self,
+        rows: Rows<'a>,
+        table: Table,
+        first: u64,
+    ) -> store::Result<impl Iterator<Item = store::Result<(u64, &'a [u8])>> + use<'a>> {
+        let (rows, last) =
+            (rows.ascending(table, b"", &self.line_key(first))?, self.line_key(u64::MAX));
+        Ok(rows.take_while(move |row| !matches!(row, Ok((key, _)) if **key > last[..])).map(
+            |row| {
+                let (key, value) = row?;
+                Ok((u64::from_be_bytes(decode(&key[8..])?), value))
+            },
+        ))
+    }
 }
 
 /// An id's latest change.
@@ -178,6 +196,7 @@ fn tip_key(lane: Lane, collection: &str) -> Vec<u8> {
 }
 
 /// Reads a value that has other bytes after it, and gives those too.
+#[inline]
 fn split<T: BorshDeserialize>(mut value: &[u8]) -> store::Result<(T, &[u8])> {
     Ok((T::deserialize(&mut value)?, value))
 }

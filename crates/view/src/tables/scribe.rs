@@ -1,8 +1,7 @@
 //! Writing the view, and checking it against the writer's checksums on the way.
 
-use std::collections::hash_map::Entry;
-
-use foldhash::{HashMap, HashSet};
+use foldhash::HashSet;
+use itertools::Itertools;
 use scrollgate_control::Catalog;
 use scrollgate_log::{Lane, format::FeedRecord};
 use scrollgate_protocol::{CollectionName, Feed, Timestamp};
@@ -82,21 +81,15 @@ impl Scribe {
         records: &[Held],
         moved: &mut Vec<Feed>,
     ) -> Result<()> {
-        let mut feeds = HashMap::default();
-        for Held { record, .. } in records {
-            let (_, _, state) = match feeds.entry((&record.tenant, record.incarnation)) {
-                Entry::Occupied(open) => open.into_mut(),
-                Entry::Vacant(slot) => {
-                    let feed =
-                        Feed { tenant: record.tenant.clone(), collection: collection.clone() };
-                    let id = FeedId { feed, incarnation: record.incarnation };
-                    let state = self.load(txn, &id)?;
-                    slot.insert((id, state, state))
-                }
-            };
-            self.apply_to(txn, state, record)?;
-        }
-        for (id, old, new) in feeds.into_values() {
+        let all = records.iter().map(|held| &held.record);
+        for ((tenant, incarnation), records) in
+            all.into_group_map_by(|it| (&it.tenant, it.incarnation))
+        {
+            let feed = Feed { tenant: tenant.clone(), collection: collection.clone() };
+            let id = FeedId { feed, incarnation };
+            let old = self.load(txn, &id)?;
+            let mut new = old;
+            self.apply_to(txn, &mut new, &records)?;
             self.save(txn, &id, &new)?;
             if (old.head, old.horizon.loading) != (new.head, new.horizon.loading) {
                 moved.push(id.feed);
@@ -110,9 +103,9 @@ impl Scribe {
         &self,
         txn: &mut Transaction,
         state: &mut FeedState,
-        record: &FeedRecord,
+        records: &[&FeedRecord],
     ) -> Result<()> {
-        state.apply(txn, record, self.keep, &self.log_id)
+        state.apply(txn, records, self.keep, &self.log_id)
     }
 
     fn move_tip(

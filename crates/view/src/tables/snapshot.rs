@@ -7,8 +7,8 @@ use scrollgate_protocol::{CollectionName, Tenant, Timestamp, line};
 use scrollgate_store::{Result, Rows, Table, decode};
 
 use super::{
-    DELETES, EVIDENCE, Evidence, FEEDS, FeedId, FeedState, LANES, LINES, LaneState, Latest,
-    OBJECTS, SUPERSEDED, TIPS, Tip, split, text,
+    DELETES, EVIDENCE, Evidence, FEEDS, FeedId, FeedState, LANES, LaneState, Latest, OBJECTS,
+    SUPERSEDED, TIPS, Tip, runs::Line, split, text,
 };
 use crate::Error;
 
@@ -20,7 +20,7 @@ pub struct Hide {
 }
 
 /// A lane sequence, and its line unless that is left out.
-type Line<'a> = (u64, Option<&'a [u8]>);
+type Shown<'a> = (u64, Option<&'a [u8]>);
 
 /// The view at one instant.
 #[derive(Clone, Copy)]
@@ -91,8 +91,9 @@ impl<'a> Snapshot<'a> {
 
     /// The line of an id's latest change, which is always kept.
     pub fn line_of(self, feed: &FeedState, latest: &Latest) -> Result<&'a [u8], Error> {
-        let value = self.rows.get(LINES, &feed.line_key(latest.lane_sequence))?;
-        Ok(split::<Timestamp>(value.ok_or(Error::Damaged)?)?.1)
+        let line = feed.lines_from(self.rows, latest.lane_sequence)?.next().transpose()?;
+        let line = line.filter(|line| line.lane_sequence == latest.lane_sequence);
+        Ok(line.ok_or(Error::Damaged)?.text)
     }
 
     /// A feed's rows after a lane sequence: each one's own, its time, and the rest of its value.
@@ -102,15 +103,11 @@ impl<'a> Snapshot<'a> {
         feed: &FeedState,
         after: u64,
     ) -> Result<impl Iterator<Item = Result<(u64, Timestamp, &'a [u8])>> + use<'a>> {
-        let (rows, last) =
-            (self.rows.ascending(table, b"", &feed.line_key(after + 1))?, feed.line_key(u64::MAX));
-        Ok(rows.take_while(move |row| !matches!(row, Ok((key, _)) if **key > last[..])).map(
-            |row| {
-                let (key, value) = row?;
-                let (time, rest) = split(value)?;
-                Ok((u64::from_be_bytes(decode(&key[8..])?), time, rest))
-            },
-        ))
+        Ok(feed.rows_from(self.rows, table, after + 1)?.map(|row| {
+            let (at, value) = row?;
+            let (time, rest) = split(value)?;
+            Ok((at, time, rest))
+        }))
     }
 
     /// The feed's lines after a lane sequence.
@@ -119,15 +116,15 @@ impl<'a> Snapshot<'a> {
         feed: &FeedState,
         after: u64,
         hide: Hide,
-    ) -> Result<impl Iterator<Item = Result<Line<'a>>> + use<'a>> {
+    ) -> Result<impl Iterator<Item = Result<Shown<'a>>> + use<'a>> {
         let (feed, after) = (*feed, after.max(feed.horizon.emptied_at));
-        Ok(self.timed(LINES, &feed, after)?.map(move |row| {
-            let (at, time, line) = row?;
-            let is_hidden = feed.horizon.voids(at, line::is_delete(line))
+        Ok(feed.lines_from(self.rows, after + 1)?.map(move |line| {
+            let Line { lane_sequence: at, time, text } = line?;
+            let is_hidden = feed.horizon.voids(at, line::is_delete(text))
                 || (feed.superseded > 0
                     && (at <= hide.up_to || time < hide.before)
                     && self.rows.get(SUPERSEDED, &feed.line_key(at))?.is_some());
-            Ok((at, (!is_hidden).then_some(line)))
+            Ok((at, (!is_hidden).then_some(text)))
         }))
     }
 
@@ -136,8 +133,8 @@ impl<'a> Snapshot<'a> {
         let (mut old, mut young) = (0, feed.head + 1);
         let mut probe = 0;
         while old + 1 < young {
-            match self.timed(LINES, feed, probe)?.next().transpose()? {
-                Some((at, time, _)) if time < before => old = at,
+            match feed.lines_from(self.rows, probe + 1)?.next().transpose()? {
+                Some(line) if line.time < before => old = line.lane_sequence,
                 _ => young = probe + 1,
             }
             probe = old.midpoint(young - 1);
