@@ -5,8 +5,9 @@ use std::{
     time::{Duration, Instant},
 };
 
+use parking_lot::Mutex;
 use scrollgate_protocol::limits;
-use tokio::sync::{Mutex, watch};
+use tokio::sync::{oneshot, watch};
 
 use crate::{Log, Offset, Partition, Result};
 
@@ -32,30 +33,38 @@ struct Progress {
     offset: Offset,
 }
 
-#[derive(Clone, Copy)]
-struct Answer {
-    asked_at: Instant,
+struct Caller {
+    arrived_at: Instant,
     proof: Proof,
-    goal: Result<Progress, NotFresh>,
+    goal: oneshot::Sender<Result<Progress, NotFresh>>,
 }
 
+struct Queue {
+    callers: Vec<Caller>,
+    /// `None` while a task is asking.
+    leader: Option<Leader>,
+}
+
+/// What is known of the partition's leader.
 #[derive(Default)]
-struct Questions {
-    last: Option<Answer>,
+struct Leader {
     probed_at: Option<Instant>,
     known_end: Offset,
 }
 
+#[derive(Clone)]
 pub struct Freshness {
     log: Arc<dyn Log>,
     partition: Partition,
     progress: watch::Sender<Progress>,
-    questions: Arc<Mutex<Questions>>,
+    queue: Arc<Mutex<Queue>>,
 }
 
 impl Freshness {
     pub fn new(log: Arc<dyn Log>, partition: Partition) -> Self {
-        Self { log, partition, progress: watch::Sender::default(), questions: Arc::default() }
+        let queue =
+            Arc::new(Mutex::new(Queue { callers: Vec::new(), leader: Some(Leader::default()) }));
+        Self { log, partition, progress: watch::Sender::default(), queue }
     }
 
     /// Notes that everything below `offset` has been applied.
@@ -72,35 +81,45 @@ impl Freshness {
         self.progress.borrow().offset
     }
 
-    /// Waits until the copy has all that was acknowledged before this call, for up to 5 s.
+    /// Waits until the copy has all that was acknowledged before this call, however long it takes.
     pub async fn catch_up(&self, proof: Proof) -> Result<(), NotFresh> {
-        let caught_up = async {
-            loop {
-                let goal = self.ask(proof).await?;
-                let mut progress = self.progress.subscribe();
-                let reached = |now: &Progress| (now.life, now.offset) >= (goal.life, goal.offset);
-                if progress.wait_for(reached).await.is_ok_and(|now| now.life == goal.life) {
-                    return Ok(());
-                }
+        loop {
+            let goal = self.ask(proof).await.unwrap_or(Err(NotFresh))?;
+            let mut progress = self.progress.subscribe();
+            let reached = |now: &Progress| (now.life, now.offset) >= (goal.life, goal.offset);
+            if progress.wait_for(reached).await.is_ok_and(|now| now.life == goal.life) {
+                return Ok(());
             }
-        };
-        tokio::time::timeout(limits::FRESHNESS_WAIT, caught_up).await.unwrap_or(Err(NotFresh))
+        }
     }
 
     /// Callers share one question, but never one that was under way when they came: its answer
     /// may be older than a write that they know of.
-    async fn ask(&self, proof: Proof) -> Result<Progress, NotFresh> {
-        let arrived_at = Instant::now();
-        let mut questions = Arc::clone(&self.questions).lock_owned().await;
-        if let Some(last) = questions.last.filter(|l| l.asked_at > arrived_at && l.proof >= proof) {
-            return last.goal;
+    fn ask(&self, proof: Proof) -> oneshot::Receiver<Result<Progress, NotFresh>> {
+        let (goal, answer) = oneshot::channel();
+        let mut queue = self.queue.lock();
+        queue.callers.push(Caller { arrived_at: Instant::now(), proof, goal });
+        if let Some(leader) = queue.leader.take() {
+            tokio::spawn(self.clone().answer_callers(leader));
         }
-        let (log, partition) = (Arc::clone(&self.log), self.partition.clone());
-        let applied = *self.progress.borrow();
-        // A task of its own finishes the question for the others, should this caller go away.
-        let question = tokio::spawn(async move {
-            let asked_at = Instant::now();
-            let goal = match questions.find_end(&*log, &partition, proof, applied.offset).await {
+        answer
+    }
+
+    async fn answer_callers(self, mut leader: Leader) {
+        loop {
+            let proof = {
+                let mut queue = self.queue.lock();
+                queue.callers.retain(|caller| !caller.goal.is_closed());
+                let Some(proof) = queue.callers.iter().map(|caller| caller.proof).max() else {
+                    queue.leader = Some(leader);
+                    return;
+                };
+                proof
+            };
+            let (partition, applied) = (&self.partition, *self.progress.borrow());
+            let (end, asked_at) =
+                leader.find_end(&*self.log, partition, proof, applied.offset).await;
+            let goal = match end {
                 // A partition that ends below what was read from it has been recreated.
                 Ok(end) => Ok(Progress {
                     life: applied.life + u64::from(end < applied.offset),
@@ -111,34 +130,44 @@ impl Freshness {
                     Err(NotFresh)
                 }
             };
-            questions.last = Some(Answer { asked_at, proof, goal });
-            goal
-        });
-        question.await.unwrap_or(Err(NotFresh))
+            let is_answered = |it: &mut Caller| it.arrived_at < asked_at && it.proof <= proof;
+            let answered: Vec<_> = self.queue.lock().callers.extract_if(.., is_answered).collect();
+            answered.into_iter().for_each(|caller| _ = caller.goal.send(goal));
+        }
     }
 }
 
-impl Questions {
+/// Gives up on catching up after 5 s.
+pub async fn in_time(
+    caught_up: impl Future<Output = Result<(), NotFresh>>,
+) -> Result<(), NotFresh> {
+    tokio::time::timeout(limits::FRESHNESS_WAIT, caught_up).await.unwrap_or(Err(NotFresh))
+}
+
+impl Leader {
+    /// Also gives an instant from before the log was asked.
     async fn find_end(
         &mut self,
         log: &dyn Log,
         partition: &Partition,
         proof: Proof,
         applied: Offset,
-    ) -> Result<Offset> {
-        let trusted = self.probed_at.is_some_and(|at| at.elapsed() < LEADER_TRUSTED);
+    ) -> (Result<Offset>, Instant) {
+        let is_trusted = |at: Instant| at.elapsed() < LEADER_TRUSTED;
         if proof == Proof::Watermark
-            && trusted
-            && let Ok(ends) = log.ends(std::slice::from_ref(partition)).await
-            && let [Ok(end)] = ends[..]
+            && self.probed_at.is_some_and(is_trusted)
+            && let Ok((end, asked_at)) = log.end(partition).await
             && end >= self.known_end.max(applied)
+            && self.probed_at.is_some_and(is_trusted)
         {
             self.known_end = end;
-            return Ok(end);
+            return (Ok(end), asked_at);
         }
-        let probed_at = Instant::now();
-        self.known_end = log.probe(partition).await?;
-        self.probed_at = Some(probed_at);
-        Ok(self.known_end)
+        let asked_at = Instant::now();
+        let end = log.probe(partition).await;
+        if let Ok(end) = end {
+            (self.known_end, self.probed_at) = (end, Some(asked_at));
+        }
+        (end, asked_at)
     }
 }

@@ -11,7 +11,10 @@ mod tail;
 mod topic;
 pub mod trace;
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{
+    collections::BTreeSet,
+    time::{Duration, Instant},
+};
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -20,7 +23,7 @@ use tokio::sync::watch;
 
 pub use background::{Background, Failure};
 pub use error::{Error, Result, root_cause};
-pub use freshness::{Freshness, NotFresh, Proof};
+pub use freshness::{Freshness, NotFresh, Proof, in_time};
 pub use news::News;
 pub use tail::{Sink, Tail};
 pub use topic::{Lane, Partition, REJECTS_RETENTION, Topic, lane_of};
@@ -86,6 +89,11 @@ pub enum Crew {
 /// The lanes that this process should work on, or `None` before it has joined the others.
 pub type Share = watch::Receiver<Option<BTreeSet<Lane>>>;
 
+async fn end_alone(log: &(impl Log + ?Sized), partition: &Partition) -> Result<(Offset, Instant)> {
+    let asked_at = Instant::now();
+    Ok((log.ends(std::slice::from_ref(partition)).await?.remove(0)?, asked_at))
+}
+
 #[async_trait]
 pub trait Log: Send + Sync {
     /// Differs between logs whose offsets and cursors must not be mixed.
@@ -99,7 +107,13 @@ pub trait Log: Send + Sync {
     /// Where each partition ends, open transactions included. A deposed leader may answer too low.
     async fn ends(&self, partitions: &[Partition]) -> Result<Vec<Result<Offset>>>;
 
-    /// The same, but only up to each partition's first open transaction.
+    /// The same for one partition, with an instant from before the log was asked. That can be later
+    /// than this call, because a log may collect such questions.
+    async fn end(&self, partition: &Partition) -> Result<(Offset, Instant)> {
+        end_alone(self, partition).await
+    }
+
+    /// Like [`Log::ends`], but only up to each partition's first open transaction.
     async fn stable_ends(&self, partitions: &[Partition]) -> Result<Vec<Result<Offset>>> {
         self.ends(partitions).await
     }

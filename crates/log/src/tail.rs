@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use scrollgate_protocol::limits::MIB;
 
 use crate::{
-    Background, Entry, Freshness, Log, NotFresh, Offset, Partition, Proof, Reader, Result,
+    Background, Entry, Freshness, Log, NotFresh, Offset, Partition, Proof, Reader, Result, in_time,
 };
 
 const PATIENCE: Duration = Duration::from_millis(100);
@@ -46,7 +46,7 @@ impl Tail {
     /// Waits until the sink has all that was acknowledged before this call, for up to 5 s.
     pub async fn catch_up(&self) -> Result<(), NotFresh> {
         let each = self.partitions.iter().map(|(_, copy)| copy.catch_up(Proof::Watermark));
-        futures_util::future::try_join_all(each).await.map(drop)
+        in_time(async { futures_util::future::try_join_all(each).await.map(drop) }).await
     }
 }
 

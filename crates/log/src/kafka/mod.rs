@@ -9,7 +9,10 @@ mod reader;
 mod topics;
 mod transactor;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use async_trait::async_trait;
 use rdkafka::{
@@ -97,12 +100,14 @@ impl Log for KafkaLog {
     }
 
     async fn ends(&self, partitions: &[Partition]) -> Result<Vec<Result<Offset>>> {
-        if let [partition] = partitions
-            && let Some(end) = self.pool.end(partition).await
-        {
-            return Ok(vec![Ok(end)]);
-        }
         ends(&self.watermarks, partitions).await
+    }
+
+    async fn end(&self, partition: &Partition) -> Result<(Offset, Instant)> {
+        match self.pool.end(partition).await {
+            Some(answer) => Ok(answer),
+            None => crate::end_alone(self, partition).await,
+        }
     }
 
     async fn stable_ends(&self, partitions: &[Partition]) -> Result<Vec<Result<Offset>>> {

@@ -43,7 +43,8 @@ pub fn quote(text: &str) -> String {
 
 /// Escapes the characters that JSON allows raw, but that common line readers split on.
 pub fn escape_line_separators(json: &str) -> Cow<'_, str> {
-    if json.is_ascii() || !json.contains(['\u{85}', '\u{2028}', '\u{2029}']) {
+    // Their last bytes are rare in other characters, and are found much faster.
+    if memchr::memchr3(0x85, 0xa8, 0xa9, json.as_bytes()).is_none() {
         return json.into();
     }
     json.replace('\u{85}', r"\u0085")
