@@ -12,17 +12,18 @@ use std::{collections::BTreeSet, sync::Arc};
 use axum::{
     extract::State,
     http::{
-        Extensions, HeaderMap, StatusCode, Version,
+        Extensions, HeaderMap, HeaderValue, StatusCode, Version,
         header::{AUTHORIZATION, CACHE_CONTROL, CONTENT_TYPE},
     },
-    middleware::map_response,
     response::{IntoResponse, Response},
 };
 use scrollgate_protocol::{ACCOUNT, Tenant, limits};
 use scrollgate_view::walk::Selection;
 use scrollgate_web::{Code, PREFERENCE_APPLIED, Path, Problem, ProblemBody, Query, next_link};
 use tokio::time::Instant;
-use tower_http::{CompressionLevel, compression::CompressionLayer};
+use tower_http::{
+    CompressionLevel, compression::CompressionLayer, set_header::SetResponseHeaderLayer,
+};
 use utoipa_axum::{router::OpenApiRouter, routes};
 
 use crate::{
@@ -55,9 +56,10 @@ fn finish(routes: OpenApiRouter<Arc<Gateway>>) -> OpenApiRouter<Arc<Gateway>> {
     let is_whole = |_: StatusCode, _: Version, headers: &HeaderMap, _: &Extensions| {
         !headers.contains_key(NO_BUFFERING)
     };
-    routes
-        .layer(CompressionLayer::new().quality(CompressionLevel::Fastest).compress_when(is_whole))
-        .layer(map_response(async |response: Response| ([(CACHE_CONTROL, "no-store")], response)))
+    routes.layer((
+        SetResponseHeaderLayer::overriding(CACHE_CONTROL, HeaderValue::from_static("no-store")),
+        CompressionLayer::new().quality(CompressionLevel::Fastest).compress_when(is_whole),
+    ))
 }
 
 /// Read a feed

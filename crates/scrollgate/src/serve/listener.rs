@@ -10,7 +10,7 @@ use prometheus::{IntGauge, IntGaugeVec, register_int_gauge_vec};
 use scrollgate_protocol::limits::KIB;
 use scrollgate_web::{Patience, Problem};
 use std::sync::{
-    LazyLock,
+    LazyLock, OnceLock,
     atomic::{AtomicBool, Ordering},
 };
 use tokio::{
@@ -52,6 +52,18 @@ pub struct Terms {
     pub draining: CancellationToken,
 }
 
+/// A listener answers at once, and has other routes when its node has started.
+pub struct Stages {
+    starting: Router,
+    pub started: OnceLock<Router>,
+}
+
+impl Stages {
+    pub fn from(starting: Router) -> Arc<Self> {
+        Arc::new(Self { starting, started: OnceLock::new() })
+    }
+}
+
 impl Listener {
     pub async fn bind(name: &str, address: &str, flag: &str) -> Result<Self> {
         let socket = async {
@@ -71,12 +83,12 @@ impl Listener {
     }
 
     /// Returns once it is draining, and the last connection has ended.
-    pub async fn serve(self, router: Router, terms: Terms) {
+    pub async fn serve(self, router: Arc<Stages>, terms: Terms) {
         let [places, refusals] = [terms.connections, REFUSALS].map(Semaphore::new).map(Arc::new);
-        let full = Router::new().fallback(async || {
+        let full = Stages::from(Router::new().fallback(async || {
             ([(CONNECTION, "close")], Problem::retry_later("this node has too many connections"))
                 .into_response()
-        });
+        }));
         let connections = TaskTracker::new();
         while let Some(accepted) = terms.draining.run_until_cancelled(self.socket.accept()).await {
             let Ok((stream, _)) =
@@ -105,7 +117,7 @@ impl Listener {
     }
 }
 
-async fn converse(stream: TcpStream, router: Router, Terms { patience, draining, .. }: Terms) {
+async fn converse(stream: TcpStream, router: Arc<Stages>, Terms { patience, draining, .. }: Terms) {
     // Otherwise a stream's line can wait 40 ms for the last one's acknowledgement.
     let _ = stream.set_nodelay(true);
     // Otherwise a reader that has vanished keeps its place in the quota for a quarter of an hour.
@@ -118,7 +130,7 @@ async fn converse(stream: TcpStream, router: Router, Terms { patience, draining,
     let service = service_fn(|mut request: Request<Incoming>| {
         has_asked.store(true, Ordering::Relaxed);
         request.extensions_mut().insert(Patience(patience));
-        router.clone().oneshot(request)
+        router.started.get().unwrap_or(&router.starting).clone().oneshot(request)
     });
     let stays_silent = async {
         sleep(FIRST_HEADERS.min(patience)).await;

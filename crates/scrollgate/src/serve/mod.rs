@@ -6,11 +6,7 @@ mod node;
 mod openapi;
 mod routes;
 
-use std::{
-    net::SocketAddr,
-    sync::{Arc, OnceLock},
-    time::Duration,
-};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::{Result, anyhow};
 use scrollgate_log::Background;
@@ -23,7 +19,7 @@ use tokio_util::sync::CancellationToken;
 use crate::config::Config;
 use data_dir::DataDir;
 pub use data_dir::{embedded_log_in, new_token};
-use listener::{Listener, Terms};
+use listener::{Listener, Stages, Terms};
 use node::Node;
 use routes::Routes;
 
@@ -67,18 +63,20 @@ impl Server {
         tracing::info!(public = %public_address, private = %private_address, "listening");
 
         let (background, draining) = (Background::start(), CancellationToken::new());
-        let routes = Arc::new(OnceLock::new());
-        let (early_public, early_private) = routes::once_started(&routes, &config.cors_origins);
+        let early = Routes::while_starting(&config.cors_origins);
+        let [public_routes, private_routes] = [early.public, early.private].map(Stages::from);
         let terms = Terms {
             connections: config.max_connections as usize,
             patience: config.client_timeout.0,
             draining: draining.clone(),
         };
-        let public = tokio::spawn(public.serve(early_public, terms.clone()));
-        let private = tokio::spawn(private.serve(early_private, terms));
+        let public = tokio::spawn(public.serve(Arc::clone(&public_routes), terms.clone()));
+        let private = tokio::spawn(private.serve(Arc::clone(&private_routes), terms));
         let start = async {
             let node = Node::start(&config, &data_dir, tokens, &draining, &background).await?;
-            routes.get_or_init(|| Routes::of(node));
+            let routes = Routes::of(node, &config.cors_origins);
+            public_routes.started.get_or_init(|| routes.public);
+            private_routes.started.get_or_init(|| routes.private);
             std::future::pending().await
         };
         let outcome = tokio::select! {

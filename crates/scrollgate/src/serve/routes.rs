@@ -1,13 +1,11 @@
 //! What each listener serves.
 
-use std::{
-    sync::{Arc, OnceLock},
-    time::Duration,
-};
+use std::sync::Arc;
+use std::time::Duration;
 
 use axum::{
     Router,
-    extract::{Request, State},
+    extract::State,
     http::{
         HeaderName, Method,
         header::{AUTHORIZATION, CACHE_CONTROL, CONTENT_TYPE, LINK, RETRY_AFTER},
@@ -16,7 +14,6 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use scrollgate_web::{Caller, Code, NoParameters, PREFERENCE_APPLIED, Problem, ProblemBody, Query};
-use tower::ServiceExt;
 use tower_http::cors::{AllowOrigin, CorsLayer};
 use utoipa_axum::{router::OpenApiRouter, routes};
 
@@ -24,43 +21,40 @@ use super::{Node, openapi};
 use crate::config::Origin;
 
 pub struct Routes {
-    public: Router,
-    private: Router,
-}
-
-/// The public and the private router. They answer at once, and use `routes` when it is set.
-pub fn once_started(routes: &Arc<OnceLock<Routes>>, origins: &[Origin]) -> (Router, Router) {
-    let side = |choose: fn(&Routes) -> &Router| {
-        let routes = Arc::clone(routes);
-        Router::new().fallback(async move |request: Request| match routes.get() {
-            Some(routes) => choose(routes).clone().oneshot(request).await.into_response(),
-            None => Problem::retry_later("this node is starting").into_response(),
-        })
-    };
-    let process = complete(process_routes().into(), Caller::Provider);
-    let public = side(|routes| &routes.public);
-    let public = if origins.is_empty() { public } else { public.layer(cors(origins)) };
-    (public, process.reset_fallback().merge(side(|routes| &routes.private)))
+    pub public: Router,
+    pub private: Router,
 }
 
 /// Cookies are not allowed, and no route reads one.
-fn cors(origins: &[Origin]) -> CorsLayer {
+fn allow(origins: &[Origin], router: Router) -> Router {
+    if origins.is_empty() {
+        return router;
+    }
     let origins = match origins.iter().any(|origin| origin.0 == "*") {
         true => AllowOrigin::any(),
         false => AllowOrigin::list(origins.iter().filter_map(|origin| origin.0.parse().ok())),
     };
     let [prefer, last_event_id] = ["prefer", "last-event-id"].map(HeaderName::from_static);
-    CorsLayer::new()
+    let cors = CorsLayer::new()
         .allow_origin(origins)
         .allow_methods([Method::GET, Method::POST, Method::DELETE])
         .allow_headers([AUTHORIZATION, CACHE_CONTROL, CONTENT_TYPE, prefer, last_event_id])
         .expose_headers([LINK, PREFERENCE_APPLIED, RETRY_AFTER])
-        .max_age(Duration::from_hours(1))
+        .max_age(Duration::from_hours(1));
+    router.layer(cors)
 }
 
 impl Routes {
-    pub fn of(node: Node) -> Self {
-        let (mut public, mut private) = (Router::from(openapi::routes()), Router::new());
+    pub fn while_starting(origins: &[Origin]) -> Self {
+        let starting =
+            Router::new().fallback(async || Problem::retry_later("this node is starting"));
+        let process = complete(process_routes().into(), Caller::Provider).reset_fallback();
+        Self { public: allow(origins, starting.clone()), private: process.merge(starting) }
+    }
+
+    pub fn of(node: Node, origins: &[Origin]) -> Self {
+        let (mut public, mut private) =
+            (Router::from(openapi::routes()), Router::from(process_routes()));
         if let Some(gateway) = &node.gateway {
             public = public.merge(gateway.forwarding(scrollgate_gateway::tenant_routes()));
             private = private
@@ -78,7 +72,7 @@ impl Routes {
         }
         private = private.merge(node_routes().with_state(Arc::new(node)));
         Self {
-            public: complete(public, Caller::Tenant),
+            public: allow(origins, complete(public, Caller::Tenant)),
             private: complete(private, Caller::Provider),
         }
     }
