@@ -8,8 +8,7 @@ use scrollgate_harness::{Broker, Call, INGEST_TOKEN, Kafka, client};
 use crate::{
     deployment::{Deployment, in_parallel, object},
     figures::{Delays, compare, medians},
-    hop,
-    peers::Peer,
+    hop, peers,
     wire::{Connection, bearer, request, runtime},
 };
 
@@ -51,7 +50,7 @@ fn through_scrollgate(Deployment { worker, gateway, .. }: &Deployment, readers: 
 }
 
 fn through_durable_streams(readers: usize) -> Delays {
-    let server = Peer::durable_streams();
+    let server = peers::durable_streams();
     client().put(format!("{}/live", server.url)).header("content-type", "text/plain").expect(201);
     let write = |object: &str| request("POST /live", "content-type: text/plain\r\n", object);
     let open = request("GET /live?offset=now&live=sse", "", "");

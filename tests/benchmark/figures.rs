@@ -5,9 +5,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// Of three runs. One run measures all sides of a comparison, so the host's load hits them alike.
+/// Of three runs, after one in which the broker's JVM compiles its code. One run measures all sides
+/// of a comparison, so the host's load hits them alike.
 pub fn medians<const N: usize>(run: impl FnMut(usize) -> [f64; N]) -> [f64; N] {
-    let runs: [_; 3] = array::from_fn(run);
+    let [_, runs @ ..]: [_; 4] = array::from_fn(run);
     array::from_fn(|side| {
         let mut figures = runs.map(|run| run[side]);
         figures.sort_by(f64::total_cmp);

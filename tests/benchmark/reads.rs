@@ -8,7 +8,7 @@ use serde_json::json;
 use crate::{
     deployment::{BATCH, Deployment},
     figures::{compare, medians},
-    peers::Peer,
+    peers,
     wire::{bearer, rate, request},
 };
 
@@ -65,7 +65,7 @@ pub fn measure(broker: &Broker) {
     let [pages, polls] = record(gateway, &keys, "things");
     let [account_pages, _] = record(gateway, &keys, "_all");
 
-    let (nginx, streams) = (Peer::nginx(), Peer::durable_streams());
+    let (nginx, streams) = (peers::nginx(), peers::durable_streams());
     let save = |name: &str, text: &str| fs::write(nginx.directory.path().join(name), text).unwrap();
     let (page_files, poll_files) = (copy(&pages, "page", save), copy(&polls, "poll", save));
     let page_streams = copy(&pages, "page", |name, text| {

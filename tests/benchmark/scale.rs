@@ -28,7 +28,7 @@ pub fn streams(broker: &Broker) {
     };
     let open_all = |keys: &[String]| block_on(join_all(keys.iter().map(open)));
     let broker_load = || {
-        load(broker.id(), || {
+        load(broker.id(0), || {
             for _ in 0..40 {
                 let query = "collection=things&format=objects&tenant=0";
                 worker.ingest(query, object(rand::random_range(0..1 << 30))).expect(200);

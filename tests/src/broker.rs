@@ -1,27 +1,45 @@
 //! A Kafka broker of one's own, which may be killed.
 
-use std::{fs, net::TcpListener, process::Command};
+use std::{
+    fs,
+    net::TcpListener,
+    path::PathBuf,
+    process::Command,
+    sync::{
+        LazyLock,
+        atomic::{AtomicU16, Ordering::Relaxed},
+    },
+};
 
+use nix::{sys::signal::kill, unistd::Pid};
 use tempfile::TempDir;
 
-use crate::repository;
+use crate::{Signal, repository, wait_until};
 
 pub struct Broker {
     pub(crate) directory: TempDir,
     pub(crate) port: u16,
     count: u16,
+    proxies: Vec<u16>,
 }
 
-/// The first of two. They are below the range that the system hands out, so they stay free.
+/// The first of eight. They are below the range that the system hands out, so they stay free.
 pub fn free_ports() -> u16 {
+    static NEXT: LazyLock<AtomicU16> = LazyLock::new(|| rand::random_range(0..BLOCKS).into());
+    const BLOCKS: u16 = 1_024;
     let is_free = |port| TcpListener::bind(("127.0.0.1", port)).is_ok();
-    let mut ports = std::iter::repeat_with(|| rand::random_range(20_000..30_000));
-    ports.find(|&port| is_free(port) && is_free(port + 1)).unwrap()
+    let mut ports = std::iter::repeat_with(|| 20_000 + NEXT.fetch_add(1, Relaxed) % BLOCKS * 8);
+    ports.find(|&first| (first..first + 8).all(is_free)).unwrap()
 }
 
 impl Broker {
     pub(crate) fn prepare() -> Self {
-        Self { directory: TempDir::new().unwrap(), port: free_ports(), count: 1 }
+        Self {
+            directory: TempDir::new().unwrap(),
+            port: free_ports(),
+            count: 1,
+            proxies: Vec::new(),
+        }
     }
 
     pub fn start() -> Self {
@@ -36,17 +54,44 @@ impl Broker {
         brokers
     }
 
-    /// The first broker's process.
-    pub fn id(&self) -> u32 {
-        fs::read_to_string(self.directory.path().join("broker-0/pid"))
-            .unwrap()
-            .trim()
-            .parse()
-            .unwrap()
+    /// The same, reached only through proxies. `proxy` gets each broker's port, and gives its own.
+    pub fn behind(count: u16, settings: &str, proxy: impl Fn(u16) -> u16) -> Self {
+        let mut brokers = Self::prepare();
+        brokers.count = count;
+        for broker in 0..count {
+            let port = proxy(brokers.port + 2 * broker);
+            let settings =
+                format!("{settings}\nadvertised.listeners=PLAINTEXT://127.0.0.1:{port}\n");
+            fs::create_dir(brokers.file(broker, "")).unwrap();
+            fs::write(brokers.file(broker, "extra.properties"), settings).unwrap();
+            brokers.proxies.push(port);
+        }
+        brokers.resume();
+        brokers
+    }
+
+    fn file(&self, broker: u16, name: &str) -> PathBuf {
+        self.directory.path().join(format!("broker-{broker}/{name}"))
+    }
+
+    /// A broker's process.
+    pub fn id(&self, broker: u16) -> u32 {
+        fs::read_to_string(self.file(broker, "pid")).unwrap().trim().parse().unwrap()
     }
 
     pub fn address(&self) -> String {
-        format!("127.0.0.1:{}", self.port)
+        let ports = if self.proxies.is_empty() { &[self.port][..] } else { &self.proxies };
+        ports.iter().map(|port| format!("127.0.0.1:{port}")).collect::<Vec<_>>().join(",")
+    }
+
+    pub fn signal(&self, broker: u16, signal: Signal) {
+        kill(Pid::from_raw(self.id(broker).cast_signed()), signal).unwrap();
+    }
+
+    pub fn stop_one(&self, broker: u16, signal: Signal) {
+        self.signal(broker, signal);
+        let command_line = format!("/proc/{}/cmdline", self.id(broker));
+        wait_until("a broker to end", || fs::read(&command_line).unwrap_or_default().is_empty());
     }
 
     pub fn kill(&self) {

@@ -13,6 +13,7 @@ use rdkafka::{
     consumer::{BaseConsumer, Consumer},
     error::KafkaError,
     message::{BorrowedMessage, Header, Headers, OwnedHeaders},
+    metadata::Metadata,
     producer::{BaseProducer, BaseRecord, Producer},
 };
 
@@ -81,6 +82,27 @@ impl Kafka {
         let metadata = self.admin.inner().fetch_metadata(None, PATIENCE).unwrap();
         let found = metadata.topics().iter().find(|found| found.name() == self.name(topic));
         found.map_or(0, |topic| topic.partitions().len() as i32)
+    }
+
+    /// A client that has met a frozen broker keeps asking it, so this takes a new one.
+    fn glance(&self, topic: Option<&str>) -> Option<Metadata> {
+        let asker: BaseProducer = self.client().create().unwrap();
+        asker.client().fetch_metadata(topic, Duration::from_millis(500)).ok()
+    }
+
+    /// Takes a topic's whole name. `None` while no broker tells.
+    pub fn leader(&self, name: &str, partition: usize) -> Option<u16> {
+        let metadata = self.glance(Some(name))?;
+        let mut partitions = metadata.topics().first()?.partitions().iter();
+        partitions.find(|it| it.id() == partition as i32)?.leader().try_into().ok()
+    }
+
+    /// Whether every replica of every topic is.
+    pub fn is_in_sync(&self) -> bool {
+        self.glance(None).is_some_and(|metadata| {
+            let mut partitions = metadata.topics().iter().flat_map(|topic| topic.partitions());
+            partitions.all(|it| it.isr().len() == it.replicas().len())
+        })
     }
 
     pub fn create(&self, topic: &str, partitions: i32, settings: &[(&str, &str)]) {

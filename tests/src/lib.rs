@@ -10,6 +10,7 @@ mod kafka;
 mod kubernetes;
 mod mock;
 mod node;
+mod peer;
 mod process;
 mod replica;
 mod secured;
@@ -28,9 +29,10 @@ pub use kafka::{Kafka, RawRecord};
 pub use kubernetes::Kubernetes;
 pub use mock::{Answer, Mock, Received};
 pub use nix::sys::signal::Signal;
-pub use node::{ADMIN_TOKEN, INGEST_TOKEN, Node};
+pub use node::{ADMIN_TOKEN, INGEST_TOKEN, Node, serve};
+pub use peer::Peer;
 pub use process::{Ended, Process, scrollgate};
-pub use replica::{Replica, checksum};
+pub use replica::{Replica, checksum, digest};
 pub use secured::{PASSWORD, SecuredBroker};
 
 /// Long enough for a loaded machine. No test relies on anything being quicker.

@@ -111,6 +111,10 @@ impl Mock {
         self.received.lock().clone()
     }
 
+    pub fn count(&self) -> usize {
+        self.received.lock().len()
+    }
+
     /// Waits for the request with this index.
     #[track_caller]
     pub fn request(&self, index: usize) -> Received {

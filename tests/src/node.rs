@@ -21,6 +21,20 @@ use crate::{Call, Ended, Process, client, scrollgate};
 pub const ADMIN_TOKEN: &str = "admin-secret";
 pub const INGEST_TOKEN: &str = "ingest-secret";
 
+/// With the tokens above, few lanes, and any free ports.
+pub fn serve() -> Command {
+    let mut command = scrollgate();
+    command.arg("serve").envs([
+        ("SCROLLGATE_LISTEN", "127.0.0.1:0"),
+        ("SCROLLGATE_PRIVATE_LISTEN", "127.0.0.1:0"),
+        ("SCROLLGATE_LANES", "4"),
+        ("SCROLLGATE_RETENTION_INTERVAL", "300ms"),
+        ("SCROLLGATE_ADMIN_TOKEN", ADMIN_TOKEN),
+        ("SCROLLGATE_INGEST_TOKEN", INGEST_TOKEN),
+    ]);
+    command
+}
+
 pub struct Node {
     command: Mutex<Command>,
     process: Mutex<Process>,
@@ -38,15 +52,8 @@ impl Node {
 
     /// `adjust` may override any setting, and runs in a directory of the node's own.
     pub fn start(adjust: impl FnOnce(&mut Command)) -> Self {
-        let (directory, mut command) = (TempDir::new().unwrap(), scrollgate());
-        command.arg("serve").current_dir(&directory).envs([
-            ("SCROLLGATE_LISTEN", "127.0.0.1:0"),
-            ("SCROLLGATE_PRIVATE_LISTEN", "127.0.0.1:0"),
-            ("SCROLLGATE_LANES", "4"),
-            ("SCROLLGATE_RETENTION_INTERVAL", "300ms"),
-            ("SCROLLGATE_ADMIN_TOKEN", ADMIN_TOKEN),
-            ("SCROLLGATE_INGEST_TOKEN", INGEST_TOKEN),
-        ]);
+        let (directory, mut command) = (TempDir::new().unwrap(), serve());
+        command.current_dir(&directory);
         adjust(&mut command);
         let mut process = Process::start(&mut command);
         Self {

@@ -58,8 +58,12 @@ impl Process {
     }
 
     pub fn wait(&mut self) -> Ended {
-        let status = eventually("a process to end", || self.child.try_wait().unwrap());
-        Ended { code: status.code(), stdout: self.stdout(), stderr: self.stderr() }
+        eventually("a process to end", || self.try_wait())
+    }
+
+    pub fn try_wait(&mut self) -> Option<Ended> {
+        let status = self.child.try_wait().unwrap()?;
+        Some(Ended { code: status.code(), stdout: self.stdout(), stderr: self.stderr() })
     }
 
     /// Waits until `look` finds something. The process must not end meanwhile.

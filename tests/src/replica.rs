@@ -7,12 +7,14 @@ use sha2::{Digest, Sha256};
 
 use crate::{Call, Node};
 
-/// By a stock RFC 8785 crate, so objects must hold no integer that a double would round.
+/// By a stock RFC 8785 crate, so the object must hold no integer that a double would round.
+pub fn digest(id: &str, object: &Value) -> u128 {
+    let hash = Sha256::digest(serde_json_canonicalizer::to_vec(&json!([id, object])).unwrap());
+    u128::from_be_bytes(hash[..16].try_into().unwrap())
+}
+
 pub fn checksum(objects: &BTreeMap<String, Value>) -> String {
-    let digests = objects.iter().map(|(id, object)| {
-        let hash = Sha256::digest(serde_json_canonicalizer::to_vec(&json!([id, object])).unwrap());
-        u128::from_be_bytes(hash[..16].try_into().unwrap())
-    });
+    let digests = objects.iter().map(|(id, object)| digest(id, object));
     format!("{:032x}", digests.fold(0, u128::wrapping_add))
 }
 

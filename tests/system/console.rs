@@ -6,7 +6,7 @@ use serde_json::json;
 
 use crate::{
     acme::{Acme, upserts},
-    proxy::Nginx,
+    proxy::nginx_before,
 };
 
 const MARKUP: &str = "<img src=x onerror=alert(1)>";
@@ -26,7 +26,7 @@ fn an_operator_can_see_and_do_everything_behind_a_path_prefix() {
     let node =
         Node::start(|serve| _ = serve.env("SCROLLGATE_HINTS_ALLOW_NETWORKS", "127.0.0.1/32"));
     let (acme, receiver) = (Acme::on(node.ready()), Mock::always(410));
-    let (nginx, browser) = (Nginx::before(&acme), Browser::start());
+    let (nginx, browser) = (nginx_before(&acme), Browser::start());
     browser.open(&format!("{}/private/console", nginx.url));
     submit(&browser, "Admin token", "wrong");
     sees(&browser, "admin token");

@@ -1,0 +1,149 @@
+//! A proxy before each broker. It knows Kafka's frames, and so can trouble one client alone.
+
+use std::{
+    collections::HashMap,
+    io,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::SeqCst},
+    },
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+use tokio::{
+    io::{AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader},
+    net::{TcpListener, TcpStream},
+    runtime::Runtime,
+    time::sleep,
+};
+
+const END_TXN: [u8; 2] = 26_u16.to_be_bytes();
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Trouble {
+    Cut,
+    /// Nothing passes until it ends, and then all does.
+    Stall,
+    Delay(Duration),
+    /// Now and then a request takes effect, and its connection closes before the answer.
+    LostAnswers,
+    /// Now and then a commit's connection closes, and the broker gets that commit after its retry.
+    LateEndTxn,
+}
+
+#[derive(Default)]
+struct Rules {
+    /// By `client.id`.
+    troubles: Mutex<HashMap<String, Trouble>>,
+    late_commits: AtomicUsize,
+}
+
+pub struct Proxy {
+    runtime: Runtime,
+    rules: Arc<Rules>,
+}
+
+impl Proxy {
+    pub fn new() -> Self {
+        let runtime =
+            tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build();
+        Self { runtime: runtime.unwrap(), rules: Arc::default() }
+    }
+
+    /// Gives the port that leads to `broker`.
+    pub fn before(&self, broker: u16) -> u16 {
+        let listener = self.runtime.block_on(TcpListener::bind("127.0.0.1:0")).unwrap();
+        let (port, rules) = (listener.local_addr().unwrap().port(), Arc::clone(&self.rules));
+        self.runtime.spawn(async move {
+            while let Ok((client, _)) = listener.accept().await {
+                tokio::spawn(Arc::clone(&rules).relay(client, broker));
+            }
+        });
+        port
+    }
+
+    pub fn trouble(&self, client: &str, trouble: Trouble, meanwhile: impl FnOnce()) {
+        self.rules.troubles.lock().insert(client.into(), trouble);
+        meanwhile();
+        self.rules.troubles.lock().remove(client);
+    }
+
+    /// How many the brokers have answered.
+    pub fn late_commits(&self) -> usize {
+        self.rules.late_commits.load(SeqCst)
+    }
+}
+
+/// With its length.
+async fn frame(from: &mut (impl AsyncRead + Unpin)) -> io::Result<Vec<u8>> {
+    let length = from.read_u32().await?;
+    let mut frame = length.to_be_bytes().to_vec();
+    frame.resize(4 + length as usize, 0);
+    from.read_exact(&mut frame[4..]).await?;
+    Ok(frame)
+}
+
+/// It follows the length, the kind, the version and the correlation id.
+fn client_id(request: &[u8]) -> String {
+    let length = i16::from_be_bytes([request[12], request[13]]).max(0) as usize;
+    String::from_utf8_lossy(&request[14..][..length]).into()
+}
+
+impl Rules {
+    /// Waits for as long as a frame is held up.
+    async fn admit(&self, client: &str) -> io::Result<Option<Trouble>> {
+        loop {
+            let trouble = self.troubles.lock().get(client).copied();
+            match trouble {
+                Some(Trouble::Cut) => return Err(io::ErrorKind::ConnectionReset.into()),
+                Some(Trouble::Stall) => {
+                    sleep(Duration::from_millis(rand::random_range(20..200))).await
+                }
+                Some(Trouble::Delay(longest)) => {
+                    sleep(longest.mul_f64(rand::random())).await;
+                    return Ok(trouble);
+                }
+                _ => return Ok(trouble),
+            }
+        }
+    }
+
+    async fn relay(self: Arc<Self>, mut client: TcpStream, port: u16) -> io::Result<()> {
+        let mut broker = TcpStream::connect(("127.0.0.1", port)).await?;
+        [&client, &broker].iter().try_for_each(|it| it.set_nodelay(true))?;
+        let ((requests, mut to_client), (answers, mut to_broker)) =
+            (client.split(), broker.split());
+        let (mut requests, mut answers) = (BufReader::new(requests), BufReader::new(answers));
+        let mut request = frame(&mut requests).await?;
+        let name = client_id(&request);
+        let up = async {
+            loop {
+                let is_late = self.admit(&name).await? == Some(Trouble::LateEndTxn);
+                if is_late && request[4..6] == END_TXN && rand::random_bool(0.3) {
+                    return io::Result::Ok(Some(request));
+                }
+                to_broker.write_all(&request).await?;
+                request = frame(&mut requests).await?;
+            }
+        };
+        let down = async {
+            loop {
+                let answer = frame(&mut answers).await?;
+                if self.admit(&name).await? == Some(Trouble::LostAnswers) && rand::random_bool(0.05)
+                {
+                    return io::Result::Ok(None);
+                }
+                to_client.write_all(&answer).await?;
+            }
+        };
+        let held = tokio::select! { held = up => held?, none = down => none? };
+        let Some(commit) = held else { return Ok(()) };
+        drop(client);
+        sleep(Duration::from_millis(rand::random_range(300..1500))).await;
+        broker.write_all(&commit).await?;
+        frame(&mut broker).await?;
+        self.late_commits.fetch_add(1, SeqCst);
+        Ok(())
+    }
+}
