@@ -1,6 +1,7 @@
 //! Reading and writing rows. Keys sort as bytes.
 //!
-//! Each value is stored with a checksum of its row after it, because LMDB notices no flipped bit.
+//! LMDB notices no flipped bit. So each value is followed by a checksum of its row and one of its key
+//! alone, and a search is believed only if the keys on both sides of where it ended are sound.
 
 use std::{io::Write, ops::Bound};
 
@@ -33,15 +34,22 @@ pub fn decode<T: BorshDeserialize>(value: &[u8]) -> Result<T> {
     Ok(borsh::from_slice(value)?)
 }
 
-fn checksum(key: &[u8], value: &[u8]) -> [u8; 4] {
-    ((xxh3_64(key) >> 32 ^ xxh3_64(value)) as u32).to_be_bytes()
+fn checksums(key: &[u8], value: &[u8]) -> [u8; 8] {
+    (xxh3_64(key) ^ xxh3_64(value) << 32).to_be_bytes()
 }
 
 fn checked<'a>(key: &[u8], stored: &'a [u8]) -> Result<&'a [u8]> {
     match stored.split_last_chunk() {
-        Some((value, sum)) if *sum == checksum(key, value) => Ok(value),
+        Some((value, sums)) if *sums == checksums(key, value) => Ok(value),
         _ => Err(Error::Corrupt),
     }
+}
+
+/// A damaged key sends a search astray, which would make a row look absent.
+fn check_neighbour(row: Option<Row>, is_in_order: impl Fn(&[u8]) -> bool) -> Result<()> {
+    let is_sound =
+        |(key, stored): Row| stored.ends_with(&checksums(key, b"")[4..]) && is_in_order(key);
+    row.is_none_or(is_sound).then_some(()).ok_or(Error::Corrupt)
 }
 
 /// The store at one instant.
@@ -57,7 +65,21 @@ impl<'a> Rows<'a> {
     }
 
     pub fn get(self, table: Table, key: &[u8]) -> Result<Option<&'a [u8]>> {
-        self.tables[table.0].get(self.txn, key)?.map(|stored| checked(key, stored)).transpose()
+        let table = self.tables[table.0];
+        let next = table.get_greater_than_or_equal_to(self.txn, key)?;
+        if let Some((_, stored)) = next.filter(|(found, _)| *found == key) {
+            return checked(key, stored).map(Some);
+        }
+        check_neighbour(next, |next| next > key)?;
+        check_neighbour(table.get_lower_than(self.txn, key)?, |previous| previous < key)?;
+        Ok(None)
+    }
+
+    /// Fails if a search for `key` goes astray.
+    fn check_search(self, table: Table, key: &[u8]) -> Result<()> {
+        let table = self.tables[table.0];
+        check_neighbour(table.get_greater_than_or_equal_to(self.txn, key)?, |next| next >= key)?;
+        check_neighbour(table.get_lower_than(self.txn, key)?, |previous| previous < key)
     }
 
     pub fn load<T: BorshDeserialize>(self, table: Table, key: &[u8]) -> Result<Option<T>> {
@@ -72,7 +94,10 @@ impl<'a> Rows<'a> {
         first: &[u8],
     ) -> Result<impl Iterator<Item = Result<Row<'a>>> + use<'a, 'p>> {
         // LMDB refuses empty keys, even as bounds.
-        let first = if first.is_empty() { Bound::Unbounded } else { Bound::Included(first) };
+        let first = match first {
+            [] => Bound::Unbounded,
+            key => self.check_search(table, key).map(|()| Bound::Included(key))?,
+        };
         Ok(within(prefix, self.tables[table.0].range(self.txn, &(first, Bound::Unbounded))?))
     }
 
@@ -83,6 +108,7 @@ impl<'a> Rows<'a> {
         prefix: &'p [u8],
         above: &[u8],
     ) -> Result<impl Iterator<Item = Result<Row<'a>>> + use<'a, 'p>> {
+        self.check_search(table, above)?;
         let bounds = (Bound::Unbounded, Bound::Excluded(above));
         Ok(within(prefix, self.tables[table.0].rev_range(self.txn, &bounds)?))
     }
@@ -120,14 +146,14 @@ impl<'a> Transaction<'a> {
     }
 
     pub fn put(&mut self, table: Table, key: &[u8], value: &[u8]) -> Result<()> {
-        let sum = checksum(key, value);
+        let sums = checksums(key, value);
         Ok(self.tables[table.0].put_reserved(
             &mut self.txn,
             key,
-            value.len() + sum.len(),
+            value.len() + sums.len(),
             |space| {
                 space.write_all(value)?;
-                space.write_all(&sum)
+                space.write_all(&sums)
             },
         )?)
     }

@@ -1,4 +1,4 @@
-use std::{fs, io, path::Path};
+use std::{fs, io, os::unix::fs::FileExt, path::Path};
 
 use scrollgate_store::{Error, Result, Row, Store, Table};
 
@@ -98,9 +98,40 @@ fn a_row_is_stored_with_its_checksum_and_a_flipped_bit_is_an_error() {
     drop(store);
     let path = directory.path().join("data.mdb");
     let mut file = fs::read(&path).unwrap();
-    // From Python's `xxhash`: the high half of the key's XXH3, xor the low half of the value's.
-    let at = file.windows(9).position(|bytes| bytes == b"value\x20\x77\xfd\x93").unwrap();
+    // From Python's `xxhash`: the high half of the key's XXH3, xor the low half of the value's,
+    // and then the low half of the key's.
+    let at =
+        file.windows(13).position(|it| it == b"value\x20\x77\xfd\x93\xa0\x51\x65\xe3").unwrap();
     file[at] ^= 1;
     fs::write(path, file).unwrap();
     assert!(Store::check(directory.path()).unwrap_err().is_corruption());
+}
+
+/// The keys fill several pages, so some stand in a branch of the tree too.
+#[test]
+fn a_damaged_key_never_makes_a_row_look_absent() {
+    let directory = tempfile::tempdir().unwrap();
+    let store = Store::durable(directory.path()).unwrap();
+    let all: Vec<_> = (0..60).map(|number| format!("key {number:02} {:200}", "")).collect();
+    put(&store, &Vec::from_iter(all.iter().map(String::as_str)));
+    let path = directory.path().join("data.mdb");
+    let (bytes, file) =
+        (fs::read(&path).unwrap(), fs::File::options().write(true).open(path).unwrap());
+    let places: Vec<_> = (0..bytes.len()).filter(|&at| bytes[at..].starts_with(b"key ")).collect();
+    assert!(places.len() > all.len());
+
+    for (at, damage) in places.into_iter().flat_map(|at| [(at as u64, b"a"), (at as u64, b"z")]) {
+        file.write_all_at(damage, at).unwrap();
+        for key in all.iter().map(String::as_bytes) {
+            let is_found = store.read(|rows| rows.get(TABLE, key).map(|row| row.is_some()));
+            let is_first = store.read(|rows| {
+                let first = rows.ascending(TABLE, b"", key)?.next().transpose();
+                first.map(|row| row.is_some_and(|(found, _)| found == key))
+            });
+            for answer in [is_found, is_first] {
+                assert!(answer.unwrap_or_else(|error| error.is_corruption()), "at {at}");
+            }
+        }
+        file.write_all_at(b"k", at).unwrap();
+    }
 }
