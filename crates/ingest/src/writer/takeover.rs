@@ -39,13 +39,16 @@ impl<'a> Writer<'a> {
             return Err(Halt::InboxRecreated);
         }
         let inbox = Inbox::resume(reader, lane, position.inbox)?;
-        let offset = transactor.commit(vec![(Topic::Positions, position.to_record())])?;
-        if transactor.is_spent() {
-            return Err(Halt::Spent);
+        // Where every commit spends the transactor, one that says nothing new would be all it ever did.
+        if !inheritance.has_said(&position) {
+            let offset = transactor.commit(vec![(Topic::Positions, position.to_record())])?;
+            if transactor.is_spent() {
+                return Err(Halt::Spent);
+            }
+            let shown =
+                services.view.wait_for(lane, |status| status.settled && status.applied_to > offset);
+            wait(background, async { Ok(shown.await) })?;
         }
-        let shown =
-            services.view.wait_for(lane, |status| status.settled && status.applied_to > offset);
-        wait(background, async { Ok(shown.await) })?;
         tracing::debug!(lane, sequence = position.sequence, "took a lane over");
         let (layers, known_empty) = (VecDeque::new(), BTreeSet::new());
         Ok(Self {
@@ -87,6 +90,12 @@ impl Inheritance {
                 .await;
             proved.insert(name.clone());
         }
+    }
+
+    fn has_said(&self, position: &Position) -> bool {
+        let is_same =
+            |last: &Position| *position == Position { time: position.time, ..last.clone() };
+        self.status.settled && self.status.position.as_deref().is_some_and(is_same)
     }
 
     /// The position to go on from, and the collections that are damaged.

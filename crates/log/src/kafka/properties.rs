@@ -8,7 +8,7 @@ use secrecy::{ExposeSecret, SecretString};
 use crate::{Error, Result};
 
 /// The promises rest on these, under either of their names.
-const RESERVED: [&str; 17] = [
+const RESERVED: [&str; 18] = [
     "acks",
     "allow.auto.create.topics",
     "auto.offset.reset",
@@ -24,6 +24,7 @@ const RESERVED: [&str; 17] = [
     "message.timeout.ms",
     "metadata.broker.list",
     "request.required.acks",
+    "retry.backoff.max.ms",
     "retry.backoff.ms",
     "transactional.id",
 ];

@@ -21,7 +21,14 @@ use crate::{Error, Lane, Offset, Partition, Record, Result, Topic, Transactor};
 /// An open transaction holds up the lane's readers for this long if its writer dies alone. Much
 /// less, and a broker's death would fail it.
 const TRANSACTION_TIMEOUT: Duration = Duration::from_secs(15);
+/// A commit that takes about this long may have been retried, and costs a takeover.
 const RETRY_BACKOFF: Duration = Duration::from_millis(250);
+/// For producers made within [`SLOW_SPELL`] of such a commit, or slow brokers would cost one each time.
+const PATIENT_BACKOFF: Duration = Duration::from_secs(1);
+const SLOW_SPELL: Duration = Duration::from_secs(10);
+
+/// When a commit of this process was last slow.
+static SLOW_AT: Mutex<Option<Instant>> = Mutex::new(None);
 
 pub struct KafkaTransactor {
     settings: Arc<Settings>,
@@ -29,6 +36,7 @@ pub struct KafkaTransactor {
     producer: Detached<BaseProducer<Deliveries>>,
     /// For each partition, the lowest offset that its next record may get.
     floors: HashMap<Partition, Offset>,
+    backoff: Duration,
     spent: bool,
 }
 
@@ -60,11 +68,14 @@ impl ProducerContext for Deliveries {
 
 impl KafkaTransactor {
     pub fn take_over(settings: &Arc<Settings>, name: &str, lane: Lane) -> Result<Self> {
+        let is_slow = SLOW_AT.lock().is_some_and(|at| at.elapsed() < SLOW_SPELL);
+        let backoff = if is_slow { PATIENT_BACKOFF } else { RETRY_BACKOFF };
         let mut config = settings.producer();
         config
             .set("transactional.id", format!("{}.{name}", settings.prefix))
             .set("transaction.timeout.ms", TRANSACTION_TIMEOUT.as_millis().to_string())
-            .set("retry.backoff.ms", RETRY_BACKOFF.as_millis().to_string())
+            .set("retry.backoff.ms", backoff.as_millis().to_string())
+            .set("retry.backoff.max.ms", PATIENT_BACKOFF.as_millis().to_string())
             // Only a deleted topic is missing here, and the default would wait 30 s for it.
             .set("topic.metadata.propagation.max.ms", "1000")
             .set("linger.ms", "1");
@@ -78,7 +89,7 @@ impl KafkaTransactor {
             }
         })?;
         let settings = Arc::clone(settings);
-        Ok(Self { settings, lane, producer, floors: HashMap::default(), spent: false })
+        Ok(Self { settings, lane, producer, floors: HashMap::default(), backoff, spent: false })
     }
 
     fn send(&self, records: &[(Partition, Record)]) -> Result<()> {
@@ -145,7 +156,10 @@ impl Transactor for KafkaTransactor {
         self.producer.commit_transaction(TRANSACTION_TIMEOUT).map_err(failed_to("commit"))?;
         // A slow commit may have been sent twice, and the late copy could end this producer's next
         // transaction halfway (KAFKA-17754).
-        self.spent = started.elapsed() > RETRY_BACKOFF.mul_f64(0.8);
+        self.spent = started.elapsed() > self.backoff.mul_f64(0.8);
+        if self.spent {
+            *SLOW_AT.lock() = Some(Instant::now());
+        }
         Ok(offsets)
     }
 
