@@ -30,11 +30,8 @@ pub fn seconds(job: impl FnOnce()) -> f64 {
     started.elapsed().as_secs_f64()
 }
 
-/// The memory that no file backs, in bytes.
 pub fn heap(process: u32) -> f64 {
-    let status = fs::read_to_string(format!("/proc/{process}/status")).unwrap();
-    let kib = status.split_once("RssAnon:").unwrap().1.split_whitespace().next().unwrap();
-    kib.parse::<f64>().unwrap() * 1024.0
+    scrollgate_harness::heap(process) as f64
 }
 
 /// In percent of a core, while `job` runs.

@@ -108,6 +108,10 @@ impl Broker {
             .arg(verb)
             .arg(self.directory.path())
             .args([self.count, self.port].map(|it| it.to_string()));
+        if !self.proxies.is_empty() {
+            // They restart often, and a cold JVM's optimising compiler would take the whole machine.
+            script.env("JDK_JAVA_OPTIONS", "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC");
+        }
         let output = script.output().unwrap();
         assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     }

@@ -31,7 +31,7 @@ pub use mock::{Answer, Mock, Received};
 pub use nix::sys::signal::Signal;
 pub use node::{ADMIN_TOKEN, INGEST_TOKEN, Node, serve};
 pub use peer::Peer;
-pub use process::{Ended, Process, scrollgate};
+pub use process::{Ended, Process, heap, peak_heap, scrollgate};
 pub use replica::{Replica, checksum, digest};
 pub use secured::{PASSWORD, SecuredBroker};
 

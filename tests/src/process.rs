@@ -4,6 +4,7 @@ use std::{
     env, fs,
     process::{Child, Command},
     thread,
+    time::Duration,
 };
 
 use nix::{
@@ -21,6 +22,25 @@ pub fn scrollgate() -> Command {
         command.env_remove(name);
     }
     command
+}
+
+/// The memory that no file backs, in bytes.
+pub fn heap(process: u32) -> usize {
+    let status = fs::read_to_string(format!("/proc/{process}/status")).unwrap();
+    let kib = status.split_once("RssAnon:").unwrap().1.split_whitespace().next().unwrap();
+    kib.parse::<usize>().unwrap() * 1024
+}
+
+/// The most that is seen while `job` runs.
+pub fn peak_heap(process: u32, job: impl FnOnce() + Send) -> usize {
+    thread::scope(|scope| {
+        let (job, mut peak) = (scope.spawn(job), 0);
+        while !job.is_finished() {
+            peak = peak.max(heap(process));
+            thread::sleep(Duration::from_millis(5));
+        }
+        peak
+    })
 }
 
 pub struct Process {

@@ -40,6 +40,7 @@ mod damage;
 mod emptying;
 mod hints;
 mod lifecycle;
+mod limits;
 mod mirror;
 mod openapi;
 mod outage;

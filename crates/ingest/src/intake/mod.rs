@@ -2,6 +2,7 @@
 
 mod answer;
 mod backlog;
+mod memory;
 mod receipts;
 mod route;
 mod upload;
@@ -18,13 +19,11 @@ use scrollgate_protocol::{
     limits::{self, MIB},
 };
 use scrollgate_web::{Code, Problem, Tokens};
-use tokio::{
-    sync::{OnceCell, Semaphore},
-    time::timeout,
-};
+use tokio::{sync::OnceCell, time::timeout};
 
 use crate::{Services, metrics::METRICS};
 use backlog::{Backlog, Load, Room};
+use memory::Pools;
 use receipts::{Expected, Receipts};
 pub use route::{admin_routes, routes};
 
@@ -39,7 +38,8 @@ pub struct Intake {
     receipts: OnceCell<Receipts>,
     background: Background,
     backlog: Backlog,
-    large_bodies: Arc<Semaphore>,
+    bodies: Pools,
+    changes: Pools,
 }
 
 /// How a request's changes are to be treated.
@@ -73,7 +73,8 @@ impl Intake {
             tokens,
             receipts: OnceCell::new(),
             background: background.clone(),
-            large_bodies: Semaphore::new(upload::LARGE_BODIES).into(),
+            bodies: Pools::for_bodies(),
+            changes: Pools::for_changes(),
         })
     }
 

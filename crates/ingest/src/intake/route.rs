@@ -16,21 +16,25 @@ use scrollgate_log::{
 use scrollgate_protocol::{
     Change, CollectionName, Cursor, FeedTag, Tenant,
     body::{self, BadChange, Defaults},
+    limits::KIB,
 };
 use scrollgate_view::FeedId;
 use scrollgate_web::{
     Chunks, Code, PREFERENCE_APPLIED, Power, Prefer, Problem, ProblemBody, Query,
 };
 use serde::Deserialize;
-use tokio::sync::OwnedSemaphorePermit;
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::{router::OpenApiRouter, routes};
 
 use super::{
     Handling, Intake, Packed,
     answer::{self, Refusal},
+    memory::{self, Turn},
     upload::{Received, Upload},
 };
+
+/// Reading so little costs less than handing it to another thread.
+const TINY_BYTES: usize = 16 * KIB;
 
 pub fn routes() -> OpenApiRouter<Arc<Intake>> {
     OpenApiRouter::new().routes(routes!(ingest))
@@ -93,7 +97,7 @@ enum ModeName {
         (status = 409, body = answer::Outcomes, content_type = "application/problem+json",
             description = "A problem, with these members too. The other changes are committed."),
         (status = 429, body = ProblemBody, content_type = "application/problem+json",
-            description = "The writers are too far behind. Nothing was written."),
+            description = "The writers are too far behind, or too many large requests are under way. Nothing was written."),
         (status = "default", body = ProblemBody, content_type = "application/problem+json",
             description = "After 503 some changes may still apply. With versions, a retry is safe."),
     ),
@@ -117,11 +121,11 @@ async fn ingest(
     // Even a known collection may have been given another `id_field` a moment ago.
     let control = &intake.services.control;
     let caught_up = async { control.catch_up().await.map_err(Problem::from) };
-    let (received, ()) =
-        tokio::try_join!(upload.receive(&headers, &intake.large_bodies), caught_up)?;
+    let (received, ()) = tokio::try_join!(upload.receive(&headers, &intake.bodies), caught_up)?;
 
-    let (is_tiny, packer) = (received.is_tiny(), Arc::clone(&intake));
-    let prepare = move || packer.prepare(received, &defaults, &handling, since);
+    let turn = intake.changes.take(memory::needed_for(&received.text)).await?;
+    let (is_tiny, packer) = (received.text.len() <= TINY_BYTES, Arc::clone(&intake));
+    let prepare = move || packer.prepare(received, turn, &defaults, &handling, since);
     let Prepared { batches, repaired, turn } = match is_tiny {
         true => prepare()?,
         false => tokio::task::spawn_blocking(prepare).await.map_err(Problem::retry_later)??,
@@ -163,19 +167,20 @@ struct Prepared {
     batches: BTreeMap<Lane, Vec<Packed>>,
     /// The feed that `since` belongs to.
     repaired: Option<FeedId>,
-    turn: Option<OwnedSemaphorePermit>,
+    turn: Turn,
 }
 
 impl Intake {
     fn prepare(
         &self,
         received: Received,
+        turn: Turn,
         defaults: &Defaults,
         handling: &Handling,
         since: Option<Cursor>,
     ) -> Result<Prepared, Refusal> {
-        let (text, turn) = received.decode()?;
-        let changes = read(&text, defaults, &self.services.control.collections())?;
+        let changes = read(&received.text, defaults, &self.services.control.collections())?;
+        drop(received);
         let repaired = since.map(|since| one_feed_of(&changes, since)).transpose()?.flatten();
         Ok(Prepared { batches: self.pack(changes, handling), repaired, turn })
     }

@@ -1,21 +1,17 @@
 //! Receiving a body within its limits.
 
-use std::{io::Read, sync::Arc, time::Duration};
+use std::{io::Read, time::Duration};
 
 use axum::http::{
     HeaderMap,
     header::{CONTENT_ENCODING, EXPECT},
 };
-use scrollgate_protocol::limits::{BODY_BYTES, MIB};
+use scrollgate_protocol::limits::BODY_BYTES;
 use scrollgate_web::{Chunks, Code, Problem};
-use tokio::{
-    sync::{OwnedSemaphorePermit, Semaphore},
-    time::timeout,
-};
+use tokio::time::timeout;
 
-/// How many bodies over [`SMALL_BYTES`] are in memory at once. Others wait their turn.
-pub const LARGE_BODIES: usize = 4;
-const SMALL_BYTES: usize = MIB;
+use super::memory::{Pools, Turn};
+
 const DISCARD_FOR: Duration = Duration::from_secs(5);
 
 pub struct Upload {
@@ -25,11 +21,10 @@ pub struct Upload {
     held_back: bool,
 }
 
-/// A whole body, as it was sent.
+/// A whole body, decompressed.
 pub struct Received {
-    bytes: Vec<u8>,
-    encoding: Encoding,
-    turn: Option<OwnedSemaphorePermit>,
+    pub text: Vec<u8>,
+    _turn: Turn,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -53,26 +48,36 @@ impl Upload {
     pub async fn receive(
         mut self,
         headers: &HeaderMap,
-        large: &Arc<Semaphore>,
+        pools: &Pools,
     ) -> Result<Received, Problem> {
-        let mut received =
-            Received { bytes: Vec::new(), encoding: Encoding::of(headers)?, turn: None };
+        let encoding = Encoding::of(headers)?;
+        let (mut text, mut turn, mut room) = (Vec::new(), None, 0);
+        let mut make_room = async |bytes: usize| {
+            if bytes > room {
+                room = pools.class_of(bytes).unwrap_or(BODY_BYTES);
+                turn = pools.take(room).await?;
+            }
+            Ok::<_, Problem>(())
+        };
         while let Some(rest) = &mut self.rest {
-            if received.bytes.len() as u64 + rest.announced() > BODY_BYTES as u64 {
+            let known = rest.announced().saturating_add(text.len() as u64);
+            if known > BODY_BYTES as u64 {
                 return Err(too_large());
             }
+            make_room(known as usize).await?;
+            text.reserve(rest.announced() as usize);
             self.held_back = false;
             match rest.next().await? {
-                Some(chunk) => received.bytes.extend_from_slice(&chunk),
+                Some(chunk) => text.extend_from_slice(&chunk),
                 None => self.rest = None,
             }
-            let may_be_large = received.bytes.len() > SMALL_BYTES
-                || (self.rest.is_none() && received.encoding != Encoding::Identity);
-            if may_be_large && received.turn.is_none() {
-                received.turn = Arc::clone(large).acquire_owned().await.ok();
-            }
         }
-        Ok(received)
+        if encoding == Encoding::Identity {
+            return Ok(Received { text, _turn: turn });
+        }
+        make_room(BODY_BYTES).await?;
+        let decode = move || Ok(Received { text: encoding.decode(&text)?, _turn: turn });
+        tokio::task::spawn_blocking(decode).await.map_err(Problem::retry_later)?
     }
 }
 
@@ -100,31 +105,19 @@ impl Encoding {
             }
         }
     }
-}
 
-impl Received {
-    /// Whether reading it takes so little time that handing it to another thread would cost more.
-    pub fn is_tiny(&self) -> bool {
-        self.encoding == Encoding::Identity && self.bytes.len() <= MIB / 64
-    }
-
-    /// The text, and the turn to keep for as long as its changes are in memory.
-    pub fn decode(self) -> Result<(Vec<u8>, Option<OwnedSemaphorePermit>), Problem> {
+    fn decode(self, bytes: &[u8]) -> Result<Vec<u8>, Problem> {
         let broken = |error| {
             Code::InvalidRequest
                 .because(format_args!("the body does not fit its Content-Encoding: {error}"))
         };
-        let decoder: Box<dyn Read> = match self.encoding {
-            Encoding::Identity => return Ok((self.bytes, self.turn)),
-            Encoding::Gzip => Box::new(flate2::read::MultiGzDecoder::new(&self.bytes[..])),
-            Encoding::Zstd => Box::new(zstd::Decoder::new(&self.bytes[..]).map_err(broken)?),
+        let decoder: Box<dyn Read> = match self {
+            Self::Identity => Box::new(bytes),
+            Self::Gzip => Box::new(flate2::read::MultiGzDecoder::new(bytes)),
+            Self::Zstd => Box::new(zstd::Decoder::new(bytes).map_err(broken)?),
         };
         let mut text = Vec::new();
         decoder.take(BODY_BYTES as u64 + 1).read_to_end(&mut text).map_err(broken)?;
-        if text.len() > BODY_BYTES {
-            return Err(too_large());
-        }
-        let turn = self.turn.filter(|_| text.len() > SMALL_BYTES);
-        Ok((text, turn))
+        if text.len() > BODY_BYTES { Err(too_large()) } else { Ok(text) }
     }
 }
