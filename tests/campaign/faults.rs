@@ -45,9 +45,8 @@ pub const FAULTS: &[Fault] = &[
     fault("full disk", Reach::Process, |it| it.fill_disk()),
     fault("cut connections", Reach::Node, |it| it.trouble(Trouble::Cut, 9.0)),
     fault("stalled connections", Reach::Node, |it| it.trouble(Trouble::Stall, 9.0)),
-    fault("delayed connections", Reach::Node, |it| {
-        it.trouble(Trouble::Delay(Duration::from_millis(400)), 5.0)
-    }),
+    fault("delayed connections", Reach::Node, |it| it.trouble(Trouble::Delay(0, 400), 5.0)),
+    fault("slow commits", Reach::All, |it| it.slow_down()),
     fault("lost answers", Reach::Node, |it| it.trouble(Trouble::LostAnswers, 5.0)),
     fault("late EndTxn", Reach::Node, |it| it.hold_commits()),
     fault("kill -9 of a leader", Reach::Broker, |it| it.kill_broker(Role::Leader)),
@@ -142,6 +141,18 @@ impl<'a> Scene<'a> {
     fn trouble(&mut self, trouble: Trouble, seconds: f64) {
         let name = &self.server().process.name;
         self.rig.cluster().proxy.trouble(name, trouble, || self.hold(seconds));
+    }
+
+    /// Every commit takes so long that it could have been retried. The worker must get on all the same.
+    fn slow_down(&mut self) {
+        let worker = self.worker();
+        let applied = || worker.metric(r#"scrollgate_decided_changes_total{outcome="applied"}"#);
+        self.rig.cluster().proxy.trouble(&worker.process.name, Trouble::Delay(120, 140), || {
+            // The transactions under way end first.
+            sleep(Duration::from_secs(3));
+            let before = eventually("a worker's metrics", applied);
+            wait_until("a slow worker's progress", || applied() > Some(before));
+        });
     }
 
     fn hold_commits(&mut self) {

@@ -79,8 +79,10 @@ fn three_brokers_pass() {
     let mut report = Report::default();
     let Ok(seeds) = env::var("CAMPAIGN_SEEDS") else {
         let short = format!(
-            "{ROLLING_RESTART}, worker that wakes after its lanes moved, late EndTxn + wiped cache,
-             kill -9 of a worker + delayed connections, leader that wakes deposed + kill -9 of a gateway"
+            "{ROLLING_RESTART}, worker that wakes after its lanes moved, slow commits,
+             late EndTxn + corrupted cache,
+             kill -9 of a worker + wiped cache,
+             leader that wakes deposed + kill -9 of a gateway"
         );
         pass(Shape::Replicas, 1, &plan(&env::var("CAMPAIGN_PLAN").unwrap_or(short)), &mut report);
         return;

@@ -60,7 +60,8 @@ pub fn check(history: &History) -> Verdict {
     let mut verdict = Verdict { findings: history.incidents.clone(), ..Verdict::default() };
     for story in &history.stories {
         let findings = check_story(story, &history.episodes, &mut verdict);
-        verdict.findings.extend(findings.iter().map(|it| format!("{it} ({})", story.tenant)));
+        let first_few = findings.iter().take(4).map(|it| format!("{it:.300} ({})", story.tenant));
+        verdict.findings.extend(first_few);
     }
     verdict
 }

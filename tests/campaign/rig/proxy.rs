@@ -25,7 +25,8 @@ pub enum Trouble {
     Cut,
     /// Nothing passes until it ends, and then all does.
     Stall,
-    Delay(Duration),
+    /// Each frame is held for between these numbers of milliseconds.
+    Delay(u64, u64),
     /// Now and then a request takes effect, and its connection closes before the answer.
     LostAnswers,
     /// Now and then a commit's connection closes, and the broker gets that commit after its retry.
@@ -100,8 +101,8 @@ impl Rules {
                 Some(Trouble::Stall) => {
                     sleep(Duration::from_millis(rand::random_range(20..200))).await
                 }
-                Some(Trouble::Delay(longest)) => {
-                    sleep(longest.mul_f64(rand::random())).await;
+                Some(Trouble::Delay(least, most)) => {
+                    sleep(Duration::from_millis(rand::random_range(least..most))).await;
                     return Ok(trouble);
                 }
                 _ => return Ok(trouble),

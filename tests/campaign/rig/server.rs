@@ -131,8 +131,13 @@ impl Server {
         wait_until(&self.process.name, || self.is_ready());
     }
 
+    pub fn metric(&self, series: &str) -> Option<usize> {
+        self.probe("/metrics")?
+            .lines()
+            .find_map(|line| line.strip_prefix(series)?.trim().parse().ok())
+    }
+
     pub fn writes_lanes(&self, count: usize) -> bool {
-        self.probe("/metrics")
-            .is_some_and(|it| it.contains(&format!("\nscrollgate_writer_lanes {count}\n")))
+        self.metric("scrollgate_writer_lanes") == Some(count)
     }
 }
