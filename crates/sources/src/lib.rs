@@ -21,7 +21,10 @@ use scrollgate_protocol::{CollectionName, Tenant};
 use scrollgate_view::Services;
 
 pub use settings::Source;
-pub use shim::webhook::{Webhooks, routes};
+pub use shim::{
+    signature::Scheme,
+    webhook::{Webhooks, routes},
+};
 pub use status::{Statuses, admin_routes};
 pub use topic::debezium;
 

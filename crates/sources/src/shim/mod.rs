@@ -5,7 +5,7 @@
 
 mod api;
 mod settings;
-mod signature;
+pub mod signature;
 pub mod stripe;
 mod sweep;
 pub mod webhook;

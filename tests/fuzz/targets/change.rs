@@ -1,0 +1,24 @@
+//! A body is refused with reasons, or each of its changes makes one line that reads back the same.
+#![no_main]
+
+use scrollgate_protocol::{
+    Digest,
+    body::{self, Defaults},
+    line::{self, Rendered},
+};
+
+libfuzzer_sys::fuzz_target!(|body: &[u8]| {
+    for bare_objects in [false, true] {
+        let (tenant, collection) = ("acme".parse().ok(), "users".parse().ok());
+        let defaults = Defaults { tenant, collection, revision: 0, bare_objects };
+        let changes = body::read(body, &defaults, |_| Some("id"));
+        for change in changes.inspect_err(|bad| assert!(!bad.is_empty())).unwrap_or_default() {
+            let line = line::render(&change, 1, "2026-03-01T09:30:00.000Z", None);
+            assert!(!line.contains(['\n', '\r', '\u{85}', '\u{2028}', '\u{2029}']), "{line}");
+            assert_eq!(Rendered::read(line.as_bytes()).unwrap().object_id, *change.id);
+            if let Some(object) = change.object {
+                assert_eq!(Digest::of_text(&change.id, &object.text), Ok(object.digest));
+            }
+        }
+    }
+});
