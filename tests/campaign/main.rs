@@ -25,6 +25,8 @@ use report::Report;
 use rig::Shape;
 use run::Plan;
 
+const PAIRS: usize = 14;
+
 fn named(name: &str) -> &'static Fault {
     FAULTS.iter().find(|fault| fault.name == name).unwrap_or_else(|| panic!("no fault is {name:?}"))
 }
@@ -34,7 +36,7 @@ fn plan(text: &str) -> Plan {
     text.split(',').map(|episode| episode.split('+').map(str::trim).map(named).collect()).collect()
 }
 
-/// Every fault alone, and as many again in pairs.
+/// Every fault alone, and some in pairs.
 fn full_plan(shape: Shape, random: &mut StdRng) -> Plan {
     let reaching =
         |reaches: &[Reach]| Vec::from_iter(FAULTS.iter().filter(|it| reaches.contains(&it.reach)));
@@ -44,8 +46,7 @@ fn full_plan(shape: Shape, random: &mut StdRng) -> Plan {
     let light = reaching(&[Reach::Process, Reach::Node]);
     let any = reaching(&[Reach::Process, Reach::Node, Reach::Broker]);
     let pairs = std::iter::repeat_with(|| [&any, &light].map(|all| *all.choose(random).unwrap()));
-    let pairs =
-        pairs.filter(|[one, other]| one.name != other.name).take(FAULTS.len() / 2).map(Vec::from);
+    let pairs = pairs.filter(|[one, other]| one.name != other.name).take(PAIRS).map(Vec::from);
     let mut plan: Plan = FAULTS.iter().map(|fault| vec![fault]).chain(pairs).collect();
     plan.shuffle(random);
     plan

@@ -96,6 +96,7 @@ pub fn run(shape: Shape, seed: u64, plan: &Plan) -> History {
 /// Has all that was accepted decided, and then leaves the gateways nothing but the log.
 fn settle(rig: &Rig) -> Result<Duration, String> {
     sleep(Duration::from_secs(2));
+    overcome(|| (!rig.has_compacted()).then(|| "the cleaner".into()))?;
     for gateway in &rig.gateways {
         gateway.process.stop(Signal::SIGKILL);
         gateway.disk.wipe();

@@ -39,7 +39,7 @@ impl Writer<'_> {
     }
 
     fn changes(&mut self, request: u64) -> Vec<Change> {
-        let most = if self.random.random_bool(0.02) { 990 } else { 40 };
+        let most = if self.random.random_bool(0.02) { 990 } else { 100 };
         (0..self.random.random_range(1..most)).map(|_| self.change(request)).collect()
     }
 

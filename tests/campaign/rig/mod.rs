@@ -122,6 +122,15 @@ impl Rig {
             && self.workers.iter().all(|worker| worker.writes_lanes(LANES / self.workers.len()))
     }
 
+    /// Both collections get about as many changes.
+    pub fn has_compacted(&self) -> bool {
+        self.cluster.as_ref().is_none_or(|Cluster { kafka, .. }| {
+            let [ledger, churn] =
+                COLLECTIONS.map(|name| kafka.records(&format!("feed.{name}")).len());
+            churn < ledger / 2
+        })
+    }
+
     pub fn brokers_are_in_sync(&self) -> bool {
         self.cluster.as_ref().is_none_or(|cluster| cluster.kafka.is_in_sync())
     }
