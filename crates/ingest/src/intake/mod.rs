@@ -2,6 +2,7 @@
 
 mod answer;
 mod backlog;
+mod described;
 mod memory;
 mod receipts;
 mod route;

@@ -29,6 +29,7 @@ use utoipa_axum::{router::OpenApiRouter, routes};
 use super::{
     Handling, Intake, Packed,
     answer::{self, Refusal},
+    described,
     memory::{self, Turn},
     upload::{Received, Upload},
 };
@@ -87,8 +88,7 @@ enum ModeName {
 #[utoipa::path(
     post, path = "/ingest", tag = "ingest", security(("ingest_token" = [])),
     params(Parameters, ("Prefer" = Option<String>, Header, description = "`respond-async` answers 202 without waiting for outcomes.")),
-    request_body(content = String, content_type = "application/x-ndjson",
-        example = r#"{"tenant":"acme","collection":"customers","version":7,"object":{"id":"cus_123","plan":"pro"}}"#),
+    request_body(content((Vec<described::Change> = "application/json"), (String = "application/x-ndjson"))),
     responses(
         (status = 200, body = answer::Outcomes, description = "Committed, and readable on every gateway."),
         (status = 202, body = answer::Accepted, description = "Durable, and will be decided in order."),
@@ -150,7 +150,7 @@ async fn ingest(
 /// The same as `/ingest`, so that `reconcile` and `import` need only one address.
 #[utoipa::path(
     post, path = "/admin/ingest", tag = "admin", security(("admin_token" = [])), params(Parameters),
-    request_body(content = String, content_type = "application/x-ndjson"),
+    request_body(content((Vec<described::Change> = "application/json"), (String = "application/x-ndjson"))),
     responses((status = 200, body = answer::Outcomes, description = "As for `/ingest`.")),
 )]
 async fn ingest_as_admin(
