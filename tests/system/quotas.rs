@@ -100,6 +100,21 @@ fn slow_headers_slow_bodies_and_stalled_readers_are_let_go() {
 }
 
 #[test]
+fn large_uploads_that_stand_still_hold_up_no_small_compressed_one() {
+    let acme = Acme::embedded();
+    let head = format!(
+        "POST /ingest HTTP/1.1\r\nhost: x\r\nauthorization: Bearer {INGEST_TOKEN}\r\n\
+         content-length: {}\r\nexpect: 100-continue\r\n\r\n",
+        32 << 20
+    );
+    let mut stalled = [(); 4].map(|()| send(&acme.private_url(), &head));
+    // Leave to go on comes once the body has its room.
+    stalled.iter_mut().for_each(|upload| upload.read_exact(&mut [0; 12]).unwrap());
+    let small = zstd::encode_all(upserts(0..100, 1_000).to_string().as_bytes(), 1).unwrap();
+    acme.post("", small).header("content-encoding", "zstd").expect(200);
+}
+
+#[test]
 fn connections_past_the_cap_are_refused_and_the_other_listener_stays_open() {
     let acme = with("SCROLLGATE_MAX_CONNECTIONS", "8");
     let streams: Vec<_> = (0..8).map(|_| acme.stream("").open()).collect();

@@ -3,7 +3,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use scrollgate_protocol::limits::{BODY_CHANGES, KIB, MIB};
+use scrollgate_protocol::limits::{BODY_BYTES, BODY_CHANGES, KIB, MIB};
 use scrollgate_web::{Code, Problem};
 use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore},
@@ -15,8 +15,21 @@ const CHANGE_BYTES: usize = 640;
 /// Clients give up on a server that takes nothing from them for much longer.
 const LONGEST_WAIT: Duration = Duration::from_secs(10);
 
-/// Given back when dropped. What is small needs none.
-pub type Turn = Option<OwnedSemaphorePermit>;
+/// Leave to use so many bytes, until it is dropped.
+#[derive(Default)]
+pub struct Turn {
+    bytes: usize,
+    /// What is small needs none.
+    permit: Option<OwnedSemaphorePermit>,
+}
+
+impl Turn {
+    pub fn shrink_to(&mut self, bytes: usize) {
+        if let Some(permit) = &mut self.permit {
+            drop(permit.split(permit.num_permits().saturating_sub(bytes)));
+        }
+    }
+}
 
 /// Memory for one stage. Large takers have a pool of their own, so that they hold up only each other.
 pub struct Pools {
@@ -40,21 +53,24 @@ impl Pools {
         Self::new(512 * KIB, 16 * MIB, 128 * MIB)
     }
 
-    /// The most that a taker may need who is treated as one that needs `bytes`.
-    pub fn class_of(&self, bytes: usize) -> Option<usize> {
-        [self.small, self.medium].into_iter().find(|&most| bytes <= most)
+    /// The room for a body of which so many bytes are known. It grows at most once in each pool.
+    pub fn class_of(&self, bytes: usize) -> usize {
+        [self.small, self.medium].into_iter().find(|&most| bytes <= most).unwrap_or(BODY_BYTES)
     }
 
     /// One that needs more than a whole pool has it alone.
-    pub async fn take(&self, bytes: usize) -> Result<Turn, Problem> {
-        if bytes <= self.small {
-            return Ok(None);
+    pub async fn grow(&self, turn: &mut Turn, bytes: usize) -> Result<(), Problem> {
+        if bytes > self.small.max(turn.bytes) {
+            let pool = Arc::clone(&self.pools[usize::from(bytes > self.medium)]);
+            let permit =
+                timeout(LONGEST_WAIT, pool.acquire_many_owned(bytes.min(self.size) as u32));
+            let permit = permit.await.map_err(|_| {
+                Code::RateLimited
+                    .because("too many large requests are under way; nothing was written")
+            })?;
+            *turn = Turn { bytes, permit: permit.ok() };
         }
-        let pool = Arc::clone(&self.pools[usize::from(bytes > self.medium)]);
-        let turn = timeout(LONGEST_WAIT, pool.acquire_many_owned(bytes.min(self.size) as u32));
-        turn.await.map(Result::ok).map_err(|_| {
-            Code::RateLimited.because("too many large requests are under way; nothing was written")
-        })
+        Ok(())
     }
 }
 

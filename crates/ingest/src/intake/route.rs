@@ -123,7 +123,8 @@ async fn ingest(
     let caught_up = async { control.catch_up().await.map_err(Problem::from) };
     let (received, ()) = tokio::try_join!(upload.receive(&headers, &intake.bodies), caught_up)?;
 
-    let turn = intake.changes.take(memory::needed_for(&received.text)).await?;
+    let mut turn = Turn::default();
+    intake.changes.grow(&mut turn, memory::needed_for(&received.text)).await?;
     let (is_tiny, packer) = (received.text.len() <= TINY_BYTES, Arc::clone(&intake));
     let prepare = move || packer.prepare(received, turn, &defaults, &handling, since);
     let Prepared { batches, repaired, turn } = match is_tiny {
@@ -174,7 +175,7 @@ impl Intake {
     fn prepare(
         &self,
         received: Received,
-        turn: Turn,
+        mut turn: Turn,
         defaults: &Defaults,
         handling: &Handling,
         since: Option<Cursor>,
@@ -182,7 +183,10 @@ impl Intake {
         let changes = read(&received.text, defaults, &self.services.control.collections())?;
         drop(received);
         let repaired = since.map(|since| one_feed_of(&changes, since)).transpose()?.flatten();
-        Ok(Prepared { batches: self.pack(changes, handling), repaired, turn })
+        let batches = self.pack(changes, handling);
+        // Its lane's writer sets the pace from here on, and others should not wait for that.
+        turn.shrink_to(batches.values().flatten().map(|batch| batch.load.bytes).sum());
+        Ok(Prepared { batches, repaired, turn })
     }
 
     async fn check_unexpired(&self, since: Cursor, id: &FeedId) -> Result<(), Problem> {

@@ -1,6 +1,6 @@
 //! Receiving a body within its limits.
 
-use std::{io::Read, time::Duration};
+use std::{io::Read, sync::Arc, time::Duration};
 
 use axum::http::{
     HeaderMap,
@@ -8,7 +8,7 @@ use axum::http::{
 };
 use scrollgate_protocol::limits::BODY_BYTES;
 use scrollgate_web::{Chunks, Code, Problem};
-use tokio::time::timeout;
+use tokio::{task::spawn_blocking, time::timeout};
 
 use super::memory::{Pools, Turn};
 
@@ -51,20 +51,15 @@ impl Upload {
         pools: &Pools,
     ) -> Result<Received, Problem> {
         let encoding = Encoding::of(headers)?;
-        let (mut text, mut turn, mut room) = (Vec::new(), None, 0);
-        let mut make_room = async |bytes: usize| {
-            if bytes > room {
-                room = pools.class_of(bytes).unwrap_or(BODY_BYTES);
-                turn = pools.take(room).await?;
-            }
-            Ok::<_, Problem>(())
-        };
+        let (mut text, mut turn) = (Vec::new(), Turn::default());
         while let Some(rest) = &mut self.rest {
             let known = rest.announced().saturating_add(text.len() as u64);
             if known > BODY_BYTES as u64 {
                 return Err(too_large());
             }
-            make_room(known as usize).await?;
+            let is_final = rest.announced() > 0 && encoding == Encoding::Identity;
+            let bytes = known as usize;
+            pools.grow(&mut turn, if is_final { bytes } else { pools.class_of(bytes) }).await?;
             text.reserve(rest.announced() as usize);
             self.held_back = false;
             match rest.next().await? {
@@ -72,12 +67,10 @@ impl Upload {
                 None => self.rest = None,
             }
         }
-        if encoding == Encoding::Identity {
-            return Ok(Received { text, _turn: turn });
+        match encoding {
+            Encoding::Identity => Ok(Received { text, _turn: turn }),
+            _ => encoding.inflate(text.into(), turn, pools).await,
         }
-        make_room(BODY_BYTES).await?;
-        let decode = move || Ok(Received { text: encoding.decode(&text)?, _turn: turn });
-        tokio::task::spawn_blocking(decode).await.map_err(Problem::retry_later)?
     }
 }
 
@@ -106,7 +99,29 @@ impl Encoding {
         }
     }
 
-    fn decode(self, bytes: &[u8]) -> Result<Vec<u8>, Problem> {
+    /// It tries the smallest room first, so that a small body never waits behind large ones.
+    async fn inflate(
+        self,
+        body: Arc<[u8]>,
+        mut turn: Turn,
+        pools: &Pools,
+    ) -> Result<Received, Problem> {
+        let mut at_least = body.len();
+        while at_least <= BODY_BYTES {
+            let (room, body) = (pools.class_of(at_least), Arc::clone(&body));
+            pools.grow(&mut turn, room).await?;
+            let decode = move || Ok::<_, Problem>((self.decode(&body, room + 1)?, turn));
+            let text;
+            (text, turn) = spawn_blocking(decode).await.map_err(Problem::retry_later)??;
+            if text.len() <= room {
+                return Ok(Received { text, _turn: turn });
+            }
+            at_least = text.len();
+        }
+        Err(too_large())
+    }
+
+    fn decode(self, bytes: &[u8], at_most: usize) -> Result<Vec<u8>, Problem> {
         let broken = |error| {
             Code::InvalidRequest
                 .because(format_args!("the body does not fit its Content-Encoding: {error}"))
@@ -117,7 +132,7 @@ impl Encoding {
             Self::Zstd => Box::new(zstd::Decoder::new(bytes).map_err(broken)?),
         };
         let mut text = Vec::new();
-        decoder.take(BODY_BYTES as u64 + 1).read_to_end(&mut text).map_err(broken)?;
-        if text.len() > BODY_BYTES { Err(too_large()) } else { Ok(text) }
+        decoder.take(at_most as u64).read_to_end(&mut text).map_err(broken)?;
+        Ok(text)
     }
 }
