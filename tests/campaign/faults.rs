@@ -45,7 +45,7 @@ pub const FAULTS: &[Fault] = &[
     fault("full disk", Reach::Process, |it| it.fill_disk()),
     fault("cut connections", Reach::Node, |it| it.trouble(Trouble::Cut, 9.0)),
     fault("stalled connections", Reach::Node, |it| it.trouble(Trouble::Stall, 9.0)),
-    fault("delayed connections", Reach::Node, |it| it.trouble(Trouble::Delay(0, 400), 5.0)),
+    fault("delayed connections", Reach::Node, |it| it.trouble(Trouble::Delay, 5.0)),
     fault("slow commits", Reach::All, |it| it.slow_down()),
     fault("lost answers", Reach::Node, |it| it.trouble(Trouble::LostAnswers, 5.0)),
     fault("late EndTxn", Reach::Node, |it| it.hold_commits()),
@@ -120,7 +120,7 @@ impl<'a> Scene<'a> {
     /// It is corrupted under a running process, which may meet that or not before it is stopped.
     fn corrupt(&mut self) {
         let server = self.server();
-        server.process.may_fail.store(true, SeqCst);
+        server.process.excuse();
         server.disk.corrupt(&mut self.random);
         self.hold(3.0);
         self.kill(&server.process, 0.1);
@@ -128,7 +128,7 @@ impl<'a> Scene<'a> {
 
     fn fill_disk(&mut self) {
         let server = self.server();
-        server.process.may_fail.store(true, SeqCst);
+        server.process.excuse();
         let revivals = server.process.revivals.load(SeqCst);
         server.disk.fill(|| {
             wait_until("the full disk to be met", || {
@@ -143,11 +143,11 @@ impl<'a> Scene<'a> {
         self.rig.cluster().proxy.trouble(name, trouble, || self.hold(seconds));
     }
 
-    /// Every commit takes so long that it could have been retried. The worker must get on all the same.
+    /// The worker must get on while it lasts.
     fn slow_down(&mut self) {
         let worker = self.worker();
         let applied = || worker.metric(r#"scrollgate_decided_changes_total{outcome="applied"}"#);
-        self.rig.cluster().proxy.trouble(&worker.process.name, Trouble::Delay(120, 140), || {
+        self.rig.cluster().proxy.trouble(&worker.process.name, Trouble::SlowEndTxn, || {
             // The transactions under way end first.
             sleep(Duration::from_secs(3));
             let before = eventually("a worker's metrics", applied);
@@ -216,7 +216,7 @@ impl<'a> Scene<'a> {
         self.hold(seconds);
         for server in servers {
             // It gives up on Kafka after 30 s.
-            server.process.may_fail.store(true, SeqCst);
+            server.process.excuse();
             server.process.resume();
         }
         brokers.resume();

@@ -82,13 +82,17 @@ pub struct Story {
 #[derive(Clone)]
 pub struct Episode {
     pub faults: Vec<&'static str>,
-    pub troubles_brokers: bool,
     pub began_at: Instant,
     pub ended_at: Instant,
     pub recovery: Duration,
 }
 
 impl Episode {
+    /// Whether a gateway could reach a leader that did not know that it was deposed.
+    pub fn deposes(&self) -> bool {
+        self.faults.iter().any(|fault| fault.ends_with("wakes deposed"))
+    }
+
     pub fn includes(&self, instant: Instant) -> bool {
         (self.began_at..self.ended_at + self.recovery).contains(&instant)
     }

@@ -12,7 +12,7 @@ use scrollgate_harness::{PATIENCE, Signal};
 
 use crate::{
     clients::{Mirror, Switches, Tenant},
-    faults::{Fault, ROLLING_RESTART, Reach, Scene},
+    faults::{Fault, ROLLING_RESTART, Scene},
     history::{Episode, History},
     rig::{self, Rig, Server, Shape},
 };
@@ -85,7 +85,7 @@ pub fn run(shape: Shape, seed: u64, plan: &Plan) -> History {
         History { incidents: run.failed_retries(), episodes: run.episodes, ..History::default() };
     history.incidents.extend(outcome.err().or_else(|| settle(rig).err()));
     for tenant in tenants {
-        let (story, incidents) = tenant.finish(rig, Duration::from_secs(10));
+        let (story, incidents) = tenant.finish(rig);
         history.stories.push(story);
         history.incidents.extend(incidents.into_iter().take(3));
     }
@@ -115,15 +115,7 @@ impl Run<'_> {
             let (ended_at, recovered) = (Instant::now(), self.recover());
             let recovery = *recovered.as_ref().unwrap_or(&PATIENCE);
             println!("{:>5.1?} {recovery:>5.1?} {}", ended_at - began_at, names.join(" + "));
-            let troubles_brokers = names.iter().any(|it| it.contains("broker"))
-                || faults.iter().any(|it| it.reach == Reach::Broker);
-            self.episodes.push(Episode {
-                faults: names,
-                troubles_brokers,
-                began_at,
-                ended_at,
-                recovery,
-            });
+            self.episodes.push(Episode { faults: names, began_at, ended_at, recovery });
             recovered?;
             overcome(|| (!self.rig.brokers_are_in_sync()).then(|| "the brokers".into()))?;
         }
@@ -144,14 +136,17 @@ impl Run<'_> {
         self.mirror.look();
     }
 
-    /// Waits until every server is ready, and every reader has a change that was written from now on.
+    /// Waits until every reader has a change that was written from now on, every server is ready, and
+    /// every gateway gives every tenant a checkpoint.
     fn recover(&self) -> Result<Duration, String> {
         let goals: Vec<_> = self.tenants.iter().map(Tenant::next_request).collect();
         let recovery = overcome(|| {
             let laggard = self.tenants.iter().zip(&goals).find_map(|(it, &goal)| it.laggard(goal));
-            laggard.or_else(|| (!self.rig.is_whole()).then(|| "the servers".into()))
+            laggard
+                .or_else(|| (!self.rig.is_whole()).then(|| "the servers".into()))
+                .or_else(|| self.tenants.iter().find_map(|it| it.silent_gateway(self.rig)))
         })?;
-        self.rig.servers().for_each(|server| server.process.may_fail.store(false, SeqCst));
+        self.rig.servers().for_each(|server| server.process.expect_health());
         Ok(recovery)
     }
 

@@ -126,8 +126,7 @@ impl Truth<'_> {
         let Some(age) = first_answered_at.and_then(|at| asked_at.checked_duration_since(at)) else {
             return Ok(true);
         };
-        let is_deposing =
-            self.episodes.iter().any(|it| it.troubles_brokers && it.includes(asked_at));
+        let is_deposing = self.episodes.iter().any(|it| it.deposes() && it.includes(asked_at));
         ensure(is_deposing && age <= KNOWN_LIMIT, || {
             format!(
                 "fresh: a checkpoint lacks a write that was answered {age:?} before it was asked for"

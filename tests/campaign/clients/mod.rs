@@ -15,12 +15,12 @@ use std::{
 use parking_lot::Mutex;
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 use reqwest::Method;
-use scrollgate_harness::{Call, Mock};
+use scrollgate_harness::{Call, Mock, client};
 use serde_json::json;
 
 use crate::{
     history::{ACCOUNT, Story},
-    rig::Rig,
+    rig::{Rig, Server},
 };
 pub use mirror::Mirror;
 use reader::Reader;
@@ -37,6 +37,8 @@ const PAGER: &str = "pager";
 const POLLER: &str = "account's long poll";
 const STREAMS: [(&str, &str); 2] = [("stream", "churn"), ("account's stream", ACCOUNT)];
 const HINTED: &str = "hinted reader";
+
+const LAST_READ: Duration = Duration::from_secs(10);
 
 pub struct Tenant {
     name: &'static str,
@@ -179,17 +181,29 @@ impl Tenant {
         });
     }
 
-    /// Reads the ledger once more, and hands over all that happened.
-    pub fn finish(&self, rig: &Rig, patience: Duration) -> (Story, Vec<String>) {
-        let (route, started) = (Route::new(&rig.gateways, None), Instant::now());
-        let mut last = Reader::new(self, route, "last reader", "ledger");
-        while !last.page("") {
-            if started.elapsed() > patience {
-                self.incident("recovery: the ledger cannot be read".into());
-                break;
+    pub fn silent_gateway(&self, rig: &Rig) -> Option<String> {
+        let answers = |gateway: &Server| {
+            let end =
+                client().get(gateway.public_url("/feed/_all?cursor=now")).bearer_auth(&self.key);
+            end.try_reply().is_ok_and(|it| it.text().contains(r#""checkpoint""#))
+        };
+        let silent = rig.gateways.iter().find(|gateway| !answers(gateway))?;
+        Some(format!("a checkpoint of {} from {}", self.name, silent.process.name))
+    }
+
+    /// Reads each feed once more from each gateway, and hands over all that happened.
+    pub fn finish(&self, rig: &Rig) -> (Story, Vec<String>) {
+        let mut ledger = String::new();
+        for gateway in rig.gateways.chunks(1) {
+            for feed in [ACCOUNT, "churn", "ledger"] {
+                let mut last = Reader::new(self, Route::new(gateway, None), "last reader", feed);
+                let started = Instant::now();
+                if !(0..).take_while(|_| started.elapsed() < LAST_READ).any(|_| last.page("")) {
+                    self.incident(format!("recovery: {feed} cannot be read"));
+                }
+                ledger = last.finish();
             }
         }
-        let ledger = last.finish();
         (
             Story { ledger, ..std::mem::take(&mut self.story.lock()) },
             std::mem::take(&mut self.incidents.lock()),

@@ -17,11 +17,13 @@ pub struct Route<'a> {
     home: Option<usize>,
     /// The server and the start of the last attempt, if that failed.
     failure: Option<(usize, Instant)>,
+    /// Whether the last attempt got 429, and so did nothing.
+    pub is_refused: bool,
 }
 
 impl<'a> Route<'a> {
     pub fn new(servers: &'a [Arc<Server>], home: Option<usize>) -> Self {
-        Self { servers, home, failure: None }
+        Self { servers, home, failure: None, is_refused: false }
     }
 
     /// Makes one attempt. After a failure, the next goes to the other server.
@@ -36,9 +38,11 @@ impl<'a> Route<'a> {
         let index = (wanted + usize::from(self.servers[wanted].is_rolling.load(SeqCst)))
             % self.servers.len();
         let began_at = Instant::now();
+        self.is_refused = false;
         let outcome = request(&self.servers[index]).send().ok().and_then(|response| {
             match response.status().as_u16() {
-                200 | 202 | 409 | 429 => return read(response),
+                200 | 202 | 409 => return read(response),
+                429 => self.is_refused = true,
                 503 => {}
                 _ => tenant.incident(format!("answers: {:?}", response.text())),
             }

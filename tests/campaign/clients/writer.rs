@@ -67,11 +67,11 @@ impl Writer<'_> {
             },
             |response| match response.status().as_u16() {
                 202 => Some(Answer::Accepted),
-                429 => Some(Answer::Refused),
                 _ => response.json().ok().map(Answer::Decided),
             },
         );
-        let answer = answer.unwrap_or(Answer::Unknown);
+        let answer =
+            answer.unwrap_or(if self.route.is_refused { Answer::Refused } else { Answer::Unknown });
         let request = Request { changes, sent_at, answered_at: Instant::now(), answer };
         let is_acknowledged = request.is_acknowledged();
         tenant.story.lock().requests.insert(number, request);

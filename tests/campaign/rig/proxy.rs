@@ -25,8 +25,10 @@ pub enum Trouble {
     Cut,
     /// Nothing passes until it ends, and then all does.
     Stall,
-    /// Each frame is held for between these numbers of milliseconds.
-    Delay(u64, u64),
+    /// Each frame is held for up to 400 ms.
+    Delay,
+    /// Every commit takes so long that it could have been retried.
+    SlowEndTxn,
     /// Now and then a request takes effect, and its connection closes before the answer.
     LostAnswers,
     /// Now and then a commit's connection closes, and the broker gets that commit after its retry.
@@ -101,8 +103,8 @@ impl Rules {
                 Some(Trouble::Stall) => {
                     sleep(Duration::from_millis(rand::random_range(20..200))).await
                 }
-                Some(Trouble::Delay(least, most)) => {
-                    sleep(Duration::from_millis(rand::random_range(least..most))).await;
+                Some(Trouble::Delay) => {
+                    sleep(Duration::from_millis(rand::random_range(0..400))).await;
                     return Ok(trouble);
                 }
                 _ => return Ok(trouble),
@@ -120,9 +122,12 @@ impl Rules {
         let name = client_id(&request);
         let up = async {
             loop {
-                let is_late = self.admit(&name).await? == Some(Trouble::LateEndTxn);
-                if is_late && request[4..6] == END_TXN && rand::random_bool(0.3) {
-                    return io::Result::Ok(Some(request));
+                match self.admit(&name).await?.filter(|_| request[4..6] == END_TXN) {
+                    Some(Trouble::SlowEndTxn) => sleep(Duration::from_millis(900)).await,
+                    Some(Trouble::LateEndTxn) if rand::random_bool(0.3) => {
+                        return io::Result::Ok(Some(request));
+                    }
+                    _ => {}
                 }
                 to_broker.write_all(&request).await?;
                 request = frame(&mut requests).await?;

@@ -19,7 +19,7 @@ pub struct Supervised {
     command: Mutex<Command>,
     process: Mutex<Option<Process>>,
     /// Set while a fault gives it reason to log errors, and to end.
-    pub may_fail: AtomicBool,
+    may_fail: AtomicBool,
     /// How often it has ended by itself.
     pub revivals: AtomicUsize,
     incidents: Mutex<Vec<String>>,
@@ -60,18 +60,34 @@ impl Supervised {
         }
     }
 
-    fn inspect(&self, Ended { code, stderr, .. }: &Ended, ended_itself: bool) {
-        let (name, may_fail) = (&self.name, self.may_fail.load(SeqCst));
-        let is_alarm =
-            |line: &&str| line.contains("panicked") || !may_fail && line.contains("ERROR");
+    /// From now on it may log errors, and end.
+    pub fn excuse(&self) {
+        self.listen_for_alarms(
+            &self.process.lock().as_ref().map(Process::stderr).unwrap_or_default(),
+        );
+        self.may_fail.store(true, SeqCst);
+    }
+
+    pub fn expect_health(&self) {
+        self.may_fail.store(false, SeqCst);
+    }
+
+    fn listen_for_alarms(&self, log: &str) {
+        let may_fail = self.may_fail.load(SeqCst);
         let alarm =
-            stderr.lines().find(is_alarm).map(|line| format!("alarms: {name} logged {line}"));
-        let last = stderr.lines().last().unwrap_or_default();
-        let has_crashed = ended_itself && *code != Some(0) && !may_fail;
-        let crash =
-            has_crashed.then(|| format!("crashes: {name} ended with {code:?} after {last}"));
-        self.incidents.lock().extend(alarm.into_iter().chain(crash));
-        super::keep_log(name, stderr);
+            log.lines().find(|it| it.contains("panicked") || !may_fail && it.contains("ERROR"));
+        self.incidents.lock().extend(alarm.map(|it| format!("alarms: {} logged {it}", self.name)));
+    }
+
+    fn inspect(&self, Ended { code, stderr, .. }: &Ended, ended_itself: bool) {
+        self.listen_for_alarms(stderr);
+        if ended_itself && *code != Some(0) && !self.may_fail.load(SeqCst) {
+            let last = stderr.lines().last().unwrap_or_default();
+            self.incidents
+                .lock()
+                .push(format!("crashes: {} ended with {code:?} after {last}", self.name));
+        }
+        super::keep_log(&self.name, stderr);
     }
 
     pub fn finish(&self) -> Vec<String> {
