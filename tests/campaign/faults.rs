@@ -40,7 +40,7 @@ pub const FAULTS: &[Fault] = &[
     fault("frozen worker", Reach::Node, |it| it.freeze(it.worker(), 5.0)),
     fault("frozen gateway", Reach::Node, |it| it.freeze(it.gateway(), 9.0)),
     fault("worker that wakes after its lanes moved", Reach::All, |it| it.outlast_lanes()),
-    fault("wiped cache", Reach::Node, |it| it.wipe()),
+    fault("wiped cache", Reach::Node, |it| Scene::wipe(it.server())),
     fault("corrupted cache", Reach::Node, |it| it.corrupt()),
     fault("full disk", Reach::Process, |it| it.fill_disk()),
     fault("cut connections", Reach::Node, |it| it.trouble(Trouble::Cut, 9.0)),
@@ -110,8 +110,7 @@ impl<'a> Scene<'a> {
         self.worker().process.signal(SIGCONT);
     }
 
-    fn wipe(&mut self) {
-        let server = self.server();
+    fn wipe(server: &Server) {
         server.process.stop(SIGKILL);
         server.disk.wipe();
         server.process.resume();
@@ -130,7 +129,12 @@ impl<'a> Scene<'a> {
         let server = self.server();
         server.process.excuse();
         let revivals = server.process.revivals.load(SeqCst);
+        let only_writes = !self.rig.gateways.iter().any(|it| std::ptr::eq(&**it, server));
         server.disk.fill(|| {
+            // A worker keeps no lines, so with these few ids its view grows only from nothing.
+            if only_writes {
+                Self::wipe(server);
+            }
             wait_until("the full disk to be met", || {
                 server.process.revivals.load(SeqCst) > revivals
             });
