@@ -75,7 +75,7 @@ pub fn run(shape: Shape, seed: u64, plan: &Plan) -> History {
             }
         });
         tenants.iter().for_each(|it| it.set_to_work(scope, rig, switches, run.random.random()));
-        let outcome = run.strike_all(plan);
+        let outcome = run.strike_all(plan).inspect_err(|_| rig.keep_evidence());
         drop(reading);
         sleep(Duration::from_secs(1));
         outcome

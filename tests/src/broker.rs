@@ -79,6 +79,11 @@ impl Broker {
         fs::read_to_string(self.file(broker, "pid")).unwrap().trim().parse().unwrap()
     }
 
+    /// Since it last started.
+    pub fn log(&self, broker: u16) -> String {
+        fs::read_to_string(self.file(broker, "log")).unwrap()
+    }
+
     pub fn address(&self) -> String {
         let ports = if self.proxies.is_empty() { &[self.port][..] } else { &self.proxies };
         ports.iter().map(|port| format!("127.0.0.1:{port}")).collect::<Vec<_>>().join(",")

@@ -67,6 +67,9 @@ pub fn check(history: &History) -> Verdict {
 }
 
 fn check_story(story: &Story, episodes: &[Episode], verdict: &mut Verdict) -> Vec<Finding> {
+    if story.ledger.is_empty() {
+        return vec!["recovery: without the ledger, nothing else can be checked".into()];
+    }
     let order = order_of_requests(&story.ledger);
     let mut findings = Vec::from_iter(check_order(story, &order).err());
     let mut truth =

@@ -122,6 +122,17 @@ impl Rig {
             && self.workers.iter().all(|worker| worker.writes_lanes(LANES / self.workers.len()))
     }
 
+    /// What the servers and the brokers have to say, while a stall lasts.
+    pub fn keep_evidence(&self) {
+        for server in self.servers() {
+            let metrics = server.probe("/metrics").unwrap_or_default();
+            keep_log(&format!("{}.metrics", server.process.name), &metrics);
+        }
+        if let Some(Cluster { brokers, .. }) = &self.cluster {
+            (0..BROKERS).for_each(|it| keep_log(&format!("broker-{it}"), &brokers.log(it)));
+        }
+    }
+
     /// Both collections get about as many changes.
     pub fn has_compacted(&self) -> bool {
         self.cluster.as_ref().is_none_or(|Cluster { kafka, .. }| {

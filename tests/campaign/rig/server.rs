@@ -133,7 +133,7 @@ impl Server {
         client().request(method, url).bearer_auth(ADMIN_TOKEN)
     }
 
-    fn probe(&self, path: &str) -> Option<String> {
+    pub fn probe(&self, path: &str) -> Option<String> {
         let reply =
             self.private(Method::GET, path).timeout(Duration::from_secs(2)).try_reply().ok()?;
         (reply.status == 200).then(|| reply.text().into())
