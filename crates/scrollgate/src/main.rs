@@ -52,6 +52,8 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    // Started by librdkafka, OpenSSL would free its state at exit, under threads that still use it.
+    openssl::init();
     let command = Command::parse();
     let is_check = matches!(
         command,
