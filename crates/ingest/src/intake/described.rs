@@ -6,7 +6,7 @@ use utoipa::ToSchema;
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
-#[schema(examples(json!({"tenant": "acme", "collection": "customers", "version": 7, "object": {"id": "cus_123"}})))]
+#[schema(examples(json!({"tenant": "globex", "collection": "customers", "version": 7, "object": {"id": "cus_123"}})))]
 pub struct Change {
     /// Needed unless the query names it.
     tenant: Option<TextOrInteger>,
