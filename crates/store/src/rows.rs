@@ -65,21 +65,23 @@ impl<'a> Rows<'a> {
     }
 
     pub fn get(self, table: Table, key: &[u8]) -> Result<Option<&'a [u8]>> {
-        let table = self.tables[table.0];
-        let next = table.get_greater_than_or_equal_to(self.txn, key)?;
-        if let Some((_, stored)) = next.filter(|(found, _)| *found == key) {
-            return checked(key, stored).map(Some);
+        let next = self.search(table, key)?;
+        match next.filter(|(found, _)| *found == key) {
+            Some((_, stored)) => checked(key, stored).map(Some),
+            None => self.check_search(table, key, next).map(|()| None),
         }
-        check_neighbour(next, |next| next > key)?;
-        check_neighbour(table.get_lower_than(self.txn, key)?, |previous| previous < key)?;
-        Ok(None)
     }
 
-    /// Fails if a search for `key` goes astray.
-    fn check_search(self, table: Table, key: &[u8]) -> Result<()> {
-        let table = self.tables[table.0];
-        check_neighbour(table.get_greater_than_or_equal_to(self.txn, key)?, |next| next >= key)?;
-        check_neighbour(table.get_lower_than(self.txn, key)?, |previous| previous < key)
+    /// The first row from `key` on, unchecked.
+    fn search(self, table: Table, key: &[u8]) -> Result<Option<Row<'a>>> {
+        Ok(self.tables[table.0].get_greater_than_or_equal_to(self.txn, key)?)
+    }
+
+    /// Fails if the search for `key`, which ended at `next`, went astray.
+    fn check_search(self, table: Table, key: &[u8], next: Option<Row>) -> Result<()> {
+        check_neighbour(next, |next| next >= key)?;
+        let previous = self.tables[table.0].get_lower_than(self.txn, key)?;
+        check_neighbour(previous, |previous| previous < key)
     }
 
     pub fn load<T: BorshDeserialize>(self, table: Table, key: &[u8]) -> Result<Option<T>> {
@@ -96,7 +98,10 @@ impl<'a> Rows<'a> {
         // LMDB refuses empty keys, even as bounds.
         let first = match first {
             [] => Bound::Unbounded,
-            key => self.check_search(table, key).map(|()| Bound::Included(key))?,
+            key => {
+                self.check_search(table, key, self.search(table, key)?)?;
+                Bound::Included(key)
+            }
         };
         Ok(within(prefix, self.tables[table.0].range(self.txn, &(first, Bound::Unbounded))?))
     }
@@ -108,7 +113,7 @@ impl<'a> Rows<'a> {
         prefix: &'p [u8],
         above: &[u8],
     ) -> Result<impl Iterator<Item = Result<Row<'a>>> + use<'a, 'p>> {
-        self.check_search(table, above)?;
+        self.check_search(table, above, self.search(table, above)?)?;
         let bounds = (Bound::Unbounded, Bound::Excluded(above));
         Ok(within(prefix, self.tables[table.0].rev_range(self.txn, &bounds)?))
     }

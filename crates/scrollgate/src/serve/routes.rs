@@ -1,7 +1,6 @@
 //! What each listener serves.
 
-use std::sync::Arc;
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use axum::{
     Router,
