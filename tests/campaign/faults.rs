@@ -2,13 +2,13 @@
 
 use std::{sync::atomic::Ordering::SeqCst, thread::sleep, time::Duration};
 
-use rand::{RngExt, rngs::StdRng};
+use rand::{RngExt, rngs::StdRng, seq::IndexedRandom};
 use scrollgate_harness::{
     Signal::{SIGCONT, SIGKILL, SIGSTOP, SIGTERM},
-    eventually, wait_until,
+    Trouble, eventually, wait_until,
 };
 
-use crate::rig::{BROKERS, LANES, Rig, Server, Supervised, Trouble};
+use crate::rig::{BROKERS, Cluster, LANES, Rig, Server, Supervised};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Reach {
@@ -49,6 +49,7 @@ pub const FAULTS: &[Fault] = &[
     fault("slow commits", Reach::All, |it| it.slow_down()),
     fault("lost answers", Reach::Node, |it| it.trouble(Trouble::LostAnswers, 5.0)),
     fault("late EndTxn", Reach::Node, |it| it.hold_commits()),
+    fault("lost markers", Reach::Broker, |it| it.lose_markers()),
     fault("kill -9 of a leader", Reach::Broker, |it| it.kill_broker(Role::Leader)),
     fault("kill -9 of a coordinator", Reach::Broker, |it| it.kill_broker(Role::Coordinator)),
     fault("leader that wakes deposed", Reach::Broker, |it| it.depose(Role::Leader)),
@@ -165,6 +166,14 @@ impl<'a> Scene<'a> {
         proxy.trouble(&self.worker().process.name, Trouble::LateEndTxn, || {
             wait_until("late commits", || proxy.late_commits() >= enough);
         });
+    }
+
+    fn lose_markers(&mut self) {
+        let Cluster { kafka, proxy, .. } = self.rig.cluster();
+        let topics = ["positions", "receipts", "feed.ledger", "feed.churn"];
+        let count = self.random.random_range(1..=topics.len());
+        let topics = topics.sample(&mut self.random, count).map(|topic| kafka.name(topic));
+        proxy.lose_markers(topics.collect(), || self.hold(6.0));
     }
 
     /// Gives a broker, and what tells whether another has taken its role.

@@ -12,6 +12,7 @@ mod mock;
 mod node;
 mod peer;
 mod process;
+mod proxy;
 mod replica;
 mod secured;
 
@@ -32,6 +33,7 @@ pub use nix::sys::signal::Signal;
 pub use node::{ADMIN_TOKEN, INGEST_TOKEN, Node, serve};
 pub use peer::Peer;
 pub use process::{Ended, Process, heap, peak_heap, scrollgate};
+pub use proxy::{Proxy, Trouble};
 pub use replica::{Replica, checksum, digest};
 pub use secured::{PASSWORD, SecuredBroker};
 

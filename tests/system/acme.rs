@@ -10,7 +10,7 @@ use scrollgate_harness::{Call, Node, Replica};
 use serde_json::{Value, json};
 
 pub struct Acme {
-    node: Node,
+    pub node: Node,
     pub key: String,
 }
 

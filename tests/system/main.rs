@@ -38,6 +38,7 @@ mod copy;
 mod credentials;
 mod damage;
 mod emptying;
+mod hanging;
 mod hints;
 mod lifecycle;
 mod limits;

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use scrollgate_log::{Failure, Lane, Offset, Partition, Topic};
+use scrollgate_log::{Failure, Lane, Offset, Topic, hanging::Frontier};
 
 use crate::{Services, lanes::Lanes, metrics::METRICS};
 
@@ -73,24 +73,20 @@ async fn measure_backlog(services: &Services) -> Result<(), Failure> {
 }
 
 /// Where partitions' readers stand before an open transaction, and since when.
-type Blocked = BTreeMap<(Partition, Offset), Instant>;
+type Blocked = BTreeMap<Frontier, Instant>;
 
 async fn measure_transactions(services: &Services, blocked: &mut Blocked) -> Result<(), Failure> {
     let Services { log, control, .. } = services;
     let feeds = control.collections().keys().cloned().map(Topic::Feed).collect::<Vec<_>>();
     let topics = feeds.iter().chain([&Topic::Inbox, &Topic::Positions]);
     let partitions: Vec<_> = topics.flat_map(|topic| topic.partitions(log.lanes())).collect();
-    let ends = log.ends(&partitions).await?.into_iter().zip(log.stable_ends(&partitions).await?);
+    let frontiers = Frontier::of(&**log, &partitions).await?;
     let (before, mut seconds) = (std::mem::take(blocked), vec![0; log.lanes() as usize]);
-    for (partition, ends) in partitions.into_iter().zip(ends) {
-        if let (Ok(end), Ok(stable)) = ends
-            && stable < end
-        {
-            let (longest, place) = (&mut seconds[partition.lane as usize], (partition, stable));
-            let since = before.get(&place).copied().unwrap_or_else(Instant::now);
-            *longest = since.elapsed().as_secs().max(*longest);
-            blocked.insert(place, since);
-        }
+    for frontier in frontiers.into_iter().flatten().filter(|it| it.is_blocked) {
+        let since = before.get(&frontier).copied().unwrap_or_else(Instant::now);
+        let longest = &mut seconds[frontier.partition.lane as usize];
+        *longest = since.elapsed().as_secs().max(*longest);
+        blocked.insert(frontier, since);
     }
     for (lane, seconds) in seconds.into_iter().enumerate() {
         METRICS.open_transaction.with_label_values(&[lane.to_string()]).set(seconds.cast_signed());

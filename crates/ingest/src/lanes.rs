@@ -15,7 +15,7 @@ use scrollgate_log::{Background, Crew, Lane};
 use crate::{
     Services,
     metrics::METRICS,
-    writer::{Halt, Writer},
+    writer::{Halt, Writer, hanging},
 };
 
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
@@ -56,8 +56,7 @@ impl Lanes {
     ) -> scrollgate_log::Result<()> {
         // A worker that joined while it rebuilds would take lanes from those that can write them.
         for lane in 0..services.log.lanes() {
-            background
-                .block_on(services.view.wait_for(lane, |status| status.confirmed_at.is_some()));
+            background.block_on(await_rebuild(services, lane));
         }
         let mut share = services.log.share_lanes(Crew::Writers, background)?;
         share.mark_changed();
@@ -100,6 +99,19 @@ impl Owned {
             keep_writing(&services, lane, &shared, part)
         });
         Self { part, health }
+    }
+}
+
+/// Gives up on a lane that an open transaction keeps holding up, because only a writer can end that.
+async fn await_rebuild(services: &Services, lane: Lane) {
+    let rebuilt = || services.view.wait_for(lane, |status| status.confirmed_at.is_some());
+    let mut before = Vec::new();
+    while tokio::time::timeout(LONGEST_PAUSE, rebuilt()).await.is_err() {
+        let obstacles = hanging::obstacles(services, lane).await.unwrap_or_default();
+        if obstacles.iter().any(|obstacle| before.contains(obstacle)) {
+            return;
+        }
+        before = obstacles;
     }
 }
 

@@ -11,6 +11,7 @@ pub struct Metrics {
     decided: [IntCounter; 4],
     pub commit_seconds: Histogram,
     pub takeovers: IntCounter,
+    pub hanging_transactions: IntCounter,
     pub lanes: IntGauge,
     pub backlog: IntGaugeVec,
     pub open_transaction: IntGaugeVec,
@@ -38,6 +39,10 @@ fn register() -> prometheus::Result<Metrics> {
         takeovers: register_int_counter!(
             "scrollgate_writer_takeovers_total",
             "Times that this worker took a lane over."
+        )?,
+        hanging_transactions: register_int_counter!(
+            "scrollgate_writer_hanging_transactions_total",
+            "Transactions that Kafka had left open, and this worker ended."
         )?,
         lanes: register_int_gauge!(
             "scrollgate_writer_lanes",

@@ -5,6 +5,7 @@ pub mod embedded;
 mod error;
 pub mod format;
 mod freshness;
+pub mod hanging;
 pub mod kafka;
 mod news;
 mod tail;
@@ -24,6 +25,7 @@ use tokio::sync::watch;
 pub use background::{Background, Failure};
 pub use error::{Error, Result, root_cause};
 pub use freshness::{Freshness, NotFresh, Proof, in_time};
+use hanging::Ending;
 pub use news::News;
 pub use tail::{Sink, Tail};
 pub use topic::{Lane, Partition, REJECTS_RETENTION, Topic, lane_of};
@@ -186,4 +188,8 @@ pub trait Transactor: Send {
 
     /// Whether the lane must be taken over again although the last commit succeeded.
     fn is_spent(&self) -> bool;
+
+    /// Ends what this writer's forerunners left [`hanging`] in these partitions. Take over again to
+    /// wait for that. Other writers' transactions stay as they are.
+    fn end_hanging(self: Box<Self>, partitions: &[Partition], ending: Ending) -> Result<()>;
 }

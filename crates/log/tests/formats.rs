@@ -103,7 +103,7 @@ fn receipt() {
     let mut outcomes = vec![Outcome::Applied, Outcome::Unchanged, Outcome::Stale];
     let rejections = [VersionMismatch, VersionConflict, CollectionRemoved, FeedDamaged];
     outcomes.extend(rejections.map(Outcome::Rejected));
-    let receipt = Receipt { batch: BatchId(9), outcomes };
+    let receipt = Receipt { batch: BatchId(9), inbox_offset: 41, outcomes };
     insta::assert_snapshot!(stored(&receipt, receipt.to_record(), Receipt::from_record));
 }
 

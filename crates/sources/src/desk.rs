@@ -9,6 +9,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use scrollgate_log::{
     Background, Lane, Offset, Partition, Reader, Record, Topic, Transactor,
     format::{self, Action, BatchId, Command, Queued, Reject},
+    hanging::{self, Ending},
 };
 use scrollgate_protocol::{Digest, Tenant, Timestamp, limits::MIB};
 use scrollgate_store::{self as store, Store, Table};
@@ -104,7 +105,20 @@ impl Desk {
     pub fn take_over(&mut self) -> Result<()> {
         let log = &self.tools.services.log;
         self.transactor = None;
-        let transactor = log.take_over_source(&format!("{}.{}", self.name, self.part))?;
+        let fence = || log.take_over_source(&format!("{}.{}", self.name, self.part));
+        let mut transactor = fence()?;
+        // However Kafka decided, this can repeat changes but never lose one.
+        let mut outputs = Topic::Inbox.partitions(log.lanes());
+        outputs.push(Topic::Rejects.partition(self.state.lane));
+        for (partitions, ending) in
+            [(outputs, Ending::Commit), (vec![self.state.clone()], Ending::Abort)]
+        {
+            let blocked = self.wait(hanging::blocked_but_writable(&**log, &partitions))??;
+            if !blocked.is_empty() {
+                transactor.end_hanging(&blocked, ending)?;
+                transactor = fence()?;
+            }
+        }
         let end = self.wait(log.probe(&self.state))??;
         self.read_to(end)?;
         // The last owner's changes must be in the view before anything is compared with it.

@@ -1,17 +1,15 @@
 //! The deployment under test.
 
 mod disk;
-mod proxy;
 mod server;
 
 use std::{fs, io::Write, path::PathBuf, sync::Arc};
 
 use reqwest::Method;
-use scrollgate_harness::{Broker, Call, Kafka, free_ports, wait_until};
+use scrollgate_harness::{Broker, Call, Kafka, Proxy, free_ports, wait_until};
 use serde_json::json;
 
 use crate::history::COLLECTIONS;
-pub use proxy::{Proxy, Trouble};
 pub use server::{Server, Supervised};
 
 pub const LANES: usize = 4;
@@ -61,7 +59,7 @@ fn keep_log(name: &str, text: &str) {
 
 impl Cluster {
     fn start() -> Self {
-        let proxy = Proxy::new();
+        let proxy = Proxy::default();
         let brokers = Broker::behind(BROKERS, BROKER_SETTINGS, |port| proxy.before(port));
         Self { kafka: Kafka::at(brokers.address()), brokers, proxy }
     }

@@ -12,7 +12,7 @@ use scrollgate_harness::{Call, Node, eventually, repository};
 use serde_json::Value;
 
 /// Gives `serve` a configuration file with this text.
-fn configure(serve: &mut Command, config: &str) {
+pub fn configure(serve: &mut Command, config: &str) {
     fs::write(serve.get_current_dir().unwrap().join("config.toml"), config).unwrap();
     serve.arg("--config=config.toml").env("no_proxy", "*");
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, VecDeque};
 
 use scrollgate_control::Collections;
 use scrollgate_log::{
-    Record, Topic,
+    Offset, Record, Topic,
     format::{
         Action, Batch, Command, Event, FeedRecord, Horizon, Mark, Mode, Order, Outcome, Position,
         Queued, Receipt, Reject, Rejection, Stamp,
@@ -66,7 +66,7 @@ impl<'a> Draft<'a> {
     pub fn decide(&mut self, item: &Item) -> Result<(), Error> {
         self.made.position.inbox = Some(item.mark);
         match &item.order {
-            Ok(Order::Batch(batch)) => self.decide_batch(batch)?,
+            Ok(Order::Batch(batch)) => self.decide_batch(batch, item.mark.offset)?,
             Ok(Order::Command(command)) => self.obey(command)?,
             Err(cause) => {
                 let detail = format!("inbox offset {}: {cause}", item.mark.offset);
@@ -102,7 +102,7 @@ impl<'a> Draft<'a> {
         self.basis.short.contains(&feed.collection).then_some(Rejection::FeedDamaged)
     }
 
-    fn decide_batch(&mut self, batch: &Batch) -> Result<(), Error> {
+    fn decide_batch(&mut self, batch: &Batch, inbox_offset: Offset) -> Result<(), Error> {
         let mut outcomes = Vec::with_capacity(batch.changes.len());
         for queued in &batch.changes {
             let outcome = self.decide_change(batch, queued)?;
@@ -118,7 +118,7 @@ impl<'a> Draft<'a> {
         }
         self.made.outcomes.extend(&outcomes);
         if batch.wants_receipt {
-            let receipt = Receipt { batch: batch.id, outcomes };
+            let receipt = Receipt { batch: batch.id, inbox_offset, outcomes };
             self.made.records.push((Topic::Receipts, receipt.to_record()));
         }
         Ok(())

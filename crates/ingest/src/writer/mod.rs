@@ -2,6 +2,7 @@
 //! the lane's position in one transaction. What arrives during a commit makes the next.
 
 mod draft;
+pub mod hanging;
 mod inbox;
 mod layer;
 #[cfg(test)]
@@ -17,7 +18,7 @@ use std::{
 };
 
 use scrollgate_log::{
-    Background, Lane, NotFresh, Transactor,
+    Background, Lane, NotFresh, Partition, Transactor,
     format::{Order, Position},
 };
 use scrollgate_protocol::{CollectionName, Timestamp};
@@ -48,6 +49,8 @@ pub enum Halt {
          lane has stopped; to go on, stop all workers, delete the positions topic, and start them"
     )]
     InboxRecreated,
+    #[error("an open transaction holds up {0}")]
+    Blocked(Partition),
     #[error("this worker has not caught up with the log in time")]
     Behind,
     #[error(transparent)]

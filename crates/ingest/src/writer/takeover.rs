@@ -9,7 +9,7 @@ use scrollgate_log::{Background, Lane, Topic, format::Position};
 use scrollgate_protocol::{CollectionName, Timestamp};
 use scrollgate_view::{Status, Tip};
 
-use super::{Halt, Inbox, Writer, wait};
+use super::{Halt, Inbox, Writer, hanging, wait};
 use crate::Services;
 
 /// All that the lane's partitions hold, with no transaction open.
@@ -25,15 +25,15 @@ impl<'a> Writer<'a> {
         background: &'a Background,
     ) -> Result<Self, Halt> {
         let reader = services.log.reader()?;
-        let mut transactor = services.log.take_over(lane)?;
+        let mut transactor = hanging::fence(services, lane, background)?;
         let inheritance = wait(background, Inheritance::learn(services, lane))?;
         let (position, damaged) = inheritance.resume(lane);
         for (collection, tip) in &inheritance.tips {
             transactor.expect_from(Topic::Feed(collection.clone()), tip.next_offset);
         }
 
-        let partition = [Topic::Inbox.partition(lane)];
-        let end = wait(background, async { Ok(services.log.ends(&partition).await?.remove(0)?) })?;
+        let partition = Topic::Inbox.partition(lane);
+        let (end, _) = wait(background, async { Ok(services.log.end(&partition).await?) })?;
         // A reader would just wait at the end of an inbox that is new and still short.
         if position.inbox.is_some_and(|last| last.offset >= end) {
             return Err(Halt::InboxRecreated);
@@ -70,7 +70,6 @@ impl<'a> Writer<'a> {
 impl Inheritance {
     async fn learn(services: &Services, lane: Lane) -> Result<Self, Halt> {
         let Services { log, control, view, .. } = services;
-        control.catch_up().await?;
         // A watermark could come from a deposed leader, and hide the last writer's last commits.
         let end = log.probe(&Topic::Positions.partition(lane)).await?;
         view.wait_for(lane, |status| status.applied_to >= end).await;

@@ -24,7 +24,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::{
     Background, Crew, Error, Lane, Log, Offset, Partition, Reader, Record, Result, Share, Topic,
-    Transactor,
+    Transactor, hanging::Ending,
 };
 pub use archive::EmbeddedArchive;
 use committer::{Job, Work};
@@ -201,5 +201,10 @@ impl Transactor for EmbeddedTransactor {
 
     fn is_spent(&self) -> bool {
         false
+    }
+
+    /// Its transactions are never open.
+    fn end_hanging(self: Box<Self>, _: &[Partition], _: Ending) -> Result<()> {
+        Ok(())
     }
 }

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     BatchId, Malformed, from_borsh, from_json_record, header, json_record, open, to_borsh,
 };
-use crate::Record;
+use crate::{Offset, Record};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Outcome {
@@ -77,21 +77,27 @@ impl Rejection {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Receipt {
     pub batch: BatchId,
+    /// Tells whether a position covers the batch.
+    pub inbox_offset: Offset,
     pub outcomes: Vec<Outcome>,
 }
 
 impl Receipt {
     pub fn to_record(&self) -> Record {
         let value = self.outcomes.iter().map(Outcome::byte).collect();
-        Record { key: to_borsh(&self.batch), value: Some(value), header: header(&()) }
+        Record {
+            key: to_borsh(&self.batch),
+            value: Some(value),
+            header: header(&self.inbox_offset),
+        }
     }
 
     pub fn from_record(record: &Record) -> Result<Self, Malformed> {
-        let ((), value) = open(record)?;
+        let (inbox_offset, value) = open(record)?;
         let outcomes = value.iter().map(|&byte| Outcome::BY_BYTE.get(usize::from(byte)).copied());
         let outcomes = outcomes.collect::<Option<_>>();
         let outcomes = outcomes.ok_or_else(|| Malformed::because("it has an unknown outcome"))?;
-        Ok(Self { batch: from_borsh(&record.key)?, outcomes })
+        Ok(Self { batch: from_borsh(&record.key)?, inbox_offset, outcomes })
     }
 }
 

@@ -30,6 +30,7 @@ pub use client::Settings;
 use client::{Context, Detached, REQUEST_TIMEOUT, Watermarks, failed_to};
 pub use properties::Properties;
 use topics::{History, Topics};
+use transactor::KafkaTransactor;
 
 /// Readers never hand out records with this key.
 const PROBE_KEY: &[u8] = b"probe";
@@ -63,6 +64,15 @@ impl KafkaLog {
         let pool = pool::Pool::start(Arc::clone(&watermarks));
         Ok(Self { id, settings, producer, watermarks, stable_watermarks, pool, topics })
     }
+
+    fn transactor(&self, name: &str, lane: Lane) -> Result<Box<dyn Transactor>> {
+        let Self { settings, stable_watermarks, .. } = self;
+        Ok(Box::new(KafkaTransactor::take_over(settings, stable_watermarks, name, lane)?))
+    }
+}
+
+fn probe_record() -> Record {
+    format::json_record(PROBE_KEY, &serde_json::Map::new())
 }
 
 async fn blocking<T: Send + 'static>(
@@ -115,7 +125,7 @@ impl Log for KafkaLog {
     }
 
     async fn probe(&self, partition: &Partition) -> Result<Offset> {
-        self.append(partition, format::json_record(PROBE_KEY, &serde_json::Map::new())).await
+        self.append(partition, probe_record()).await
     }
 
     async fn keep_history(&self, collection: &CollectionName, history: Duration) -> Result<()> {
@@ -135,19 +145,11 @@ impl Log for KafkaLog {
     }
 
     fn take_over(&self, lane: Lane) -> Result<Box<dyn Transactor>> {
-        Ok(Box::new(transactor::KafkaTransactor::take_over(
-            &self.settings,
-            &format!("lane.{lane}"),
-            lane,
-        )?))
+        self.transactor(&format!("lane.{lane}"), lane)
     }
 
     fn take_over_source(&self, name: &str) -> Result<Box<dyn Transactor>> {
-        Ok(Box::new(transactor::KafkaTransactor::take_over(
-            &self.settings,
-            &format!("source.{name}"),
-            0,
-        )?))
+        self.transactor(&format!("source.{name}"), 0)
     }
 
     fn share_lanes(&self, crew: Crew, background: &Background) -> Result<Share> {

@@ -6,17 +6,20 @@ use std::{
     time::{Duration, Instant},
 };
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use parking_lot::Mutex;
 use rdkafka::{
-    ClientContext, Message,
+    ClientContext, Message, Offset as KafkaOffset,
     config::RDKafkaLogLevel,
     error::{KafkaError, RDKafkaErrorCode},
     producer::{BaseProducer, BaseRecord, DeliveryResult, Producer, ProducerContext},
 };
 
-use super::client::{self, Context, Detached, Settings, failed_to};
-use crate::{Error, Lane, Offset, Partition, Record, Result, Topic, Transactor};
+use super::{
+    client::{self, Context, Detached, Settings, Watermarks, failed_to},
+    probe_record,
+};
+use crate::{Error, Lane, Offset, Partition, Record, Result, Topic, Transactor, hanging::Ending};
 
 /// An open transaction holds up the lane's readers for this long if its writer dies alone. Much
 /// less, and a broker's death would fail it.
@@ -26,12 +29,15 @@ const RETRY_BACKOFF: Duration = Duration::from_millis(250);
 /// For producers made within [`SLOW_SPELL`] of such a commit, or slow brokers would cost one each time.
 const PATIENT_BACKOFF: Duration = Duration::from_secs(1);
 const SLOW_SPELL: Duration = Duration::from_secs(10);
+/// A commit that cannot be read after this long may be hanging, and costs a takeover.
+const MARKER_WAIT: Duration = Duration::from_secs(3);
 
 /// When a commit of this process was last slow.
 static SLOW_AT: Mutex<Option<Instant>> = Mutex::new(None);
 
 pub struct KafkaTransactor {
     settings: Arc<Settings>,
+    stable_watermarks: Arc<Watermarks>,
     lane: Lane,
     producer: Detached<BaseProducer<Deliveries>>,
     /// For each partition, the lowest offset that its next record may get.
@@ -67,7 +73,12 @@ impl ProducerContext for Deliveries {
 }
 
 impl KafkaTransactor {
-    pub fn take_over(settings: &Arc<Settings>, name: &str, lane: Lane) -> Result<Self> {
+    pub fn take_over(
+        settings: &Arc<Settings>,
+        stable_watermarks: &Arc<Watermarks>,
+        name: &str,
+        lane: Lane,
+    ) -> Result<Self> {
         let is_slow = SLOW_AT.lock().is_some_and(|at| at.elapsed() < SLOW_SPELL);
         let backoff = if is_slow { PATIENT_BACKOFF } else { RETRY_BACKOFF };
         let mut config = settings.producer();
@@ -88,11 +99,21 @@ impl KafkaTransactor {
                 _ => Error::unavailable("take over the lane", error),
             }
         })?;
-        let settings = Arc::clone(settings);
-        Ok(Self { settings, lane, producer, floors: HashMap::default(), backoff, spent: false })
+        let (settings, stable_watermarks) = (Arc::clone(settings), Arc::clone(stable_watermarks));
+        Ok(Self {
+            settings,
+            stable_watermarks,
+            lane,
+            producer,
+            floors: HashMap::default(),
+            backoff,
+            spent: false,
+        })
     }
 
-    fn send(&self, records: &[(Partition, Record)]) -> Result<()> {
+    /// Begins a transaction with these records, and gives each one's offset.
+    fn write(&self, records: &[(Partition, Record)]) -> Result<Vec<Offset>> {
+        self.producer.begin_transaction().map_err(failed_to("begin a transaction"))?;
         let mut names = HashMap::default();
         for (index, (Partition { topic, lane }, record)) in records.iter().enumerate() {
             let name = names.entry(topic).or_insert_with(|| self.settings.name(topic));
@@ -103,10 +124,10 @@ impl KafkaTransactor {
             message.payload = record.value.as_deref();
             self.producer.send(message).map_err(|(error, _)| Error::unavailable("write", error))?;
         }
-        Ok(())
+        self.await_deliveries(records.len())
     }
 
-    /// Each record's offset. Left to `commit_transaction`, this wait would go in steps of 100 ms.
+    /// Left to `commit_transaction`, this wait would go in steps of 100 ms.
     fn await_deliveries(&self, count: usize) -> Result<Vec<Offset>> {
         let started = Instant::now();
         let (mut offsets, mut delivered) = (vec![0; count], 0);
@@ -127,6 +148,18 @@ impl KafkaTransactor {
         }
         Ok(offsets)
     }
+
+    /// Whether all that was written to these partitions can be read within [`MARKER_WAIT`].
+    fn becomes_readable(&self, mut partitions: Vec<Partition>) -> bool {
+        let started = Instant::now();
+        while !partitions.is_empty() && started.elapsed() < MARKER_WAIT {
+            thread::sleep((started.elapsed() / 2).max(Duration::from_millis(2)));
+            let ends = self.stable_watermarks.of(&partitions, KafkaOffset::End);
+            let mut ends = ends.unwrap_or_default().into_iter();
+            partitions.retain(|it| !matches!(ends.next(), Some(Ok(end)) if end >= self.floors[it]));
+        }
+        partitions.is_empty()
+    }
 }
 
 impl Transactor for KafkaTransactor {
@@ -142,15 +175,15 @@ impl Transactor for KafkaTransactor {
     }
 
     fn commit_across(&mut self, records: Vec<(Partition, Record)>) -> Result<Vec<Offset>> {
-        self.producer.begin_transaction().map_err(failed_to("begin a transaction"))?;
-        self.send(&records)?;
-        let offsets = self.await_deliveries(records.len())?;
+        let offsets = self.write(&records)?;
+        let mut written = HashSet::default();
         for ((partition, _), &offset) in records.into_iter().zip(&offsets) {
             // A producer carries on into a recreated topic without a word.
             if self.floors.insert(partition.clone(), offset + 1).is_some_and(|floor| offset < floor)
             {
                 return Err(Error::Shrunk(self.settings.name(&partition.topic)));
             }
+            written.insert(partition);
         }
         let started = Instant::now();
         self.producer.commit_transaction(TRANSACTION_TIMEOUT).map_err(failed_to("commit"))?;
@@ -160,10 +193,21 @@ impl Transactor for KafkaTransactor {
         if self.spent {
             *SLOW_AT.lock() = Some(Instant::now());
         }
+        // If this one hangs, the next must not begin: its abort would take these records with it.
+        self.spent = self.spent || !self.becomes_readable(written.into_iter().collect());
         Ok(offsets)
     }
 
     fn is_spent(&self) -> bool {
         self.spent
+    }
+
+    fn end_hanging(self: Box<Self>, partitions: &[Partition], ending: Ending) -> Result<()> {
+        self.write(&Vec::from_iter(partitions.iter().map(|it| (it.clone(), probe_record()))))?;
+        let ended = match ending {
+            Ending::Commit => self.producer.commit_transaction(TRANSACTION_TIMEOUT),
+            Ending::Abort => self.producer.abort_transaction(TRANSACTION_TIMEOUT),
+        };
+        ended.map_err(failed_to("end a hanging transaction"))
     }
 }

@@ -18,7 +18,10 @@ use tokio::{
     time::sleep,
 };
 
+use crate::wait_until;
+
 const END_TXN: [u8; 2] = 26_u16.to_be_bytes();
+const WRITE_TXN_MARKERS: [u8; 2] = 27_u16.to_be_bytes();
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Trouble {
@@ -33,6 +36,8 @@ pub enum Trouble {
     LostAnswers,
     /// Now and then a commit's connection closes, and the broker gets that commit after its retry.
     LateEndTxn,
+    /// Every commit's connection closes, and the broker never gets it.
+    LostEndTxn,
 }
 
 #[derive(Default)]
@@ -40,6 +45,10 @@ struct Rules {
     /// By `client.id`.
     troubles: Mutex<HashMap<String, Trouble>>,
     late_commits: AtomicUsize,
+    lost_commits: AtomicUsize,
+    /// Topics that get no transaction markers.
+    unmarked: Mutex<Vec<String>>,
+    lost_markers: AtomicUsize,
 }
 
 pub struct Proxy {
@@ -47,13 +56,15 @@ pub struct Proxy {
     rules: Arc<Rules>,
 }
 
-impl Proxy {
-    pub fn new() -> Self {
+impl Default for Proxy {
+    fn default() -> Self {
         let runtime =
             tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build();
         Self { runtime: runtime.unwrap(), rules: Arc::default() }
     }
+}
 
+impl Proxy {
     /// Gives the port that leads to `broker`.
     pub fn before(&self, broker: u16) -> u16 {
         let listener = self.runtime.block_on(TcpListener::bind("127.0.0.1:0")).unwrap();
@@ -72,9 +83,24 @@ impl Proxy {
         self.rules.troubles.lock().remove(client);
     }
 
+    /// Keeps transaction markers from these topics, as Kafka 4.4 does where a partition has no
+    /// leader, until `meanwhile` has ended and one is lost.
+    pub fn lose_markers<T>(&self, topics: Vec<String>, meanwhile: impl FnOnce() -> T) -> T {
+        let before = self.rules.lost_markers.load(SeqCst);
+        *self.rules.unmarked.lock() = topics;
+        let result = meanwhile();
+        wait_until("a lost marker", || self.rules.lost_markers.load(SeqCst) > before);
+        self.rules.unmarked.lock().clear();
+        result
+    }
+
     /// How many the brokers have answered.
     pub fn late_commits(&self) -> usize {
         self.rules.late_commits.load(SeqCst)
+    }
+
+    pub fn lost_commits(&self) -> usize {
+        self.rules.lost_commits.load(SeqCst)
     }
 }
 
@@ -93,7 +119,37 @@ fn client_id(request: &[u8]) -> String {
     String::from_utf8_lossy(&request[14..][..length]).into()
 }
 
+/// Replaces a topic's name in a frame with one as long, and gives what follows it.
+fn disguise<'a>(frame: &'a mut [u8], name: &str, disguised: &str) -> Option<&'a mut [u8]> {
+    let start = frame.windows(name.len()).position(|it| it == name.as_bytes())?;
+    let (found, rest) = frame[start..].split_at_mut(name.len());
+    found.copy_from_slice(disguised.as_bytes());
+    Some(rest)
+}
+
 impl Rules {
+    /// Sends the markers to topics that do not exist, and names those.
+    fn misdirect(&self, request: &mut [u8]) -> Vec<String> {
+        let mut misdirected = Vec::new();
+        for topic in self.unmarked.lock().iter() {
+            while disguise(request, topic, &topic.to_uppercase()).is_some() {
+                misdirected.push(topic.clone());
+            }
+        }
+        misdirected
+    }
+
+    /// Tells the coordinator that the markers were written.
+    fn cover_up(&self, answer: &mut [u8], misdirected: Vec<String>) {
+        for topic in misdirected {
+            // A count follows, and then each partition's number, error and empty tags.
+            let rest = disguise(answer, &topic.to_uppercase(), &topic).unwrap();
+            let count = usize::from(rest[0] - 1);
+            rest[1..].chunks_mut(7).take(count).for_each(|partition| partition[4..6].fill(0));
+            self.lost_markers.fetch_add(1, SeqCst);
+        }
+    }
+
     /// Waits for as long as a frame is held up.
     async fn admit(&self, client: &str) -> io::Result<Option<Trouble>> {
         loop {
@@ -120,6 +176,8 @@ impl Rules {
         let (mut requests, mut answers) = (BufReader::new(requests), BufReader::new(answers));
         let mut request = frame(&mut requests).await?;
         let name = client_id(&request);
+        // A coordinator has one request under way at a time.
+        let misdirected = Mutex::new(Vec::new());
         let up = async {
             loop {
                 match self.admit(&name).await?.filter(|_| request[4..6] == END_TXN) {
@@ -127,7 +185,14 @@ impl Rules {
                     Some(Trouble::LateEndTxn) if rand::random_bool(0.3) => {
                         return io::Result::Ok(Some(request));
                     }
+                    Some(Trouble::LostEndTxn) => {
+                        self.lost_commits.fetch_add(1, SeqCst);
+                        return Ok(None);
+                    }
                     _ => {}
+                }
+                if request[4..6] == WRITE_TXN_MARKERS {
+                    *misdirected.lock() = self.misdirect(&mut request);
                 }
                 to_broker.write_all(&request).await?;
                 request = frame(&mut requests).await?;
@@ -135,7 +200,8 @@ impl Rules {
         };
         let down = async {
             loop {
-                let answer = frame(&mut answers).await?;
+                let mut answer = frame(&mut answers).await?;
+                self.cover_up(&mut answer, std::mem::take(&mut misdirected.lock()));
                 if self.admit(&name).await? == Some(Trouble::LostAnswers) && rand::random_bool(0.05)
                 {
                     return io::Result::Ok(None);
