@@ -13,7 +13,7 @@ use std::{
         Arc,
         atomic::{AtomicU64, Ordering},
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use async_trait::async_trait;
@@ -127,7 +127,10 @@ impl Log for EmbeddedLog {
             let end = self.shared.end(&partition);
             // Asked first, because even an idle job costs an fsync.
             while self.shared.store.read(|rows| cleaner::has_work(rows, &partition, end, before))? {
+                let started = Instant::now();
                 self.submit(Work::Clean { partition: partition.clone(), before }).await?;
+                // A step dirties pages all over, and each write that shares its fsync waits for them.
+                tokio::time::sleep(started.elapsed()).await;
             }
         }
         Ok(())
