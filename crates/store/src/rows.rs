@@ -3,7 +3,7 @@
 //! LMDB notices no flipped bit. So each value is followed by a checksum of its row and one of its key
 //! alone, and a search is believed only if the keys on both sides of where it ended are sound.
 
-use std::{io::Write, ops::Bound};
+use std::{io::Write, iter, ops::Bound};
 
 use borsh::{BorshDeserialize, BorshSerialize};
 use heed::{RoTxn, RwTxn, types::Bytes};
@@ -96,14 +96,14 @@ impl<'a> Rows<'a> {
         first: &[u8],
     ) -> Result<impl Iterator<Item = Result<Row<'a>>> + use<'a, 'p>> {
         // LMDB refuses empty keys, even as bounds.
-        let first = match first {
-            [] => Bound::Unbounded,
-            key => {
-                self.check_search(table, key, self.search(table, key)?)?;
-                Bound::Included(key)
-            }
-        };
-        Ok(within(prefix, self.tables[table.0].range(self.txn, &(first, Bound::Unbounded))?))
+        let start = if first.is_empty() { Bound::Unbounded } else { Bound::Included(first) };
+        let mut rows = self.tables[table.0].range(self.txn, &(start, Bound::Unbounded))?;
+        let next = rows.next().transpose()?;
+        if !first.is_empty() {
+            self.check_search(table, first, next)?;
+        }
+        // A range that has ended must not be asked again.
+        Ok(within(prefix, next.map(|row| iter::once(Ok(row)).chain(rows)).into_iter().flatten()))
     }
 
     /// The rows below `above`, last first, for as long as their keys start with `prefix`.
