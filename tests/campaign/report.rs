@@ -18,22 +18,19 @@ pub struct Report {
     times: BTreeMap<String, Vec<[Duration; 2]>>,
 }
 
-/// The longest that a busy tenant went without a decided write.
-fn pause(stories: &[Story], episode: &Episode) -> Duration {
+/// The longest that a busy tenant went without a decided write. A pause belongs to the last episode
+/// that began before its end.
+fn pause(history: &History, episode: &Episode) -> Duration {
+    let owner = |end| history.episodes.iter().map(|it| it.began_at).rfind(|&began| began <= end);
     let longest = |story: &Story| {
         let decided = story.requests.values().filter(|it| matches!(it.answer, Answer::Decided(_)));
         let mut times: Vec<_> = decided.map(|it| it.answered_at).collect();
         times.sort();
-        let gaps =
-            times.windows(2).filter(|pair| episode.includes(pair[0]) || episode.includes(pair[1]));
+        let gaps = times.windows(2).filter(|pair| owner(pair[1]) == Some(episode.began_at));
         gaps.map(|pair| pair[1] - pair[0]).max()
     };
-    stories
-        .iter()
-        .filter(|it| it.tenant.starts_with("busy"))
-        .filter_map(longest)
-        .max()
-        .unwrap_or_default()
+    let busy = history.stories.iter().filter(|it| it.tenant.starts_with("busy"));
+    busy.filter_map(longest).max().unwrap_or_default()
 }
 
 impl Report {
@@ -48,10 +45,7 @@ impl Report {
                 [fault] => fault.into(),
                 _ => "two faults at once".into(),
             };
-            self.times
-                .entry(kind)
-                .or_default()
-                .push([pause(&history.stories, episode), episode.recovery]);
+            self.times.entry(kind).or_default().push([pause(history, episode), episode.recovery]);
             self.faults += episode.faults.len();
         }
         self.verdict.lines += verdict.lines;
