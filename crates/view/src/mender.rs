@@ -9,7 +9,12 @@ use scrollgate_log::{Lane, Log, Partition, Reader, Result, Topic, format::FeedRe
 use scrollgate_protocol::{CollectionName, Feed, limits::MIB};
 use scrollgate_store::{Store, Transaction};
 
-use crate::{FeedId, FeedState, metrics::METRICS, tables::Scribe};
+use crate::{
+    FeedId, FeedState,
+    metrics::METRICS,
+    strand::{Fit, Held, Strand, by_feed},
+    tables::Scribe,
+};
 
 #[derive(Default)]
 pub struct Mender {
@@ -22,6 +27,7 @@ struct Job {
     collection: CollectionName,
     partition: Partition,
     reader: Box<dyn Reader>,
+    strand: Strand,
     twins: HashMap<FeedId, FeedState>,
 }
 
@@ -92,7 +98,7 @@ impl Job {
             twins.insert(id.clone(), twin);
         }
         METRICS.rebuilds.inc_by(ids.len() as u64);
-        Ok(Self { collection, partition, reader, twins })
+        Ok(Self { collection, partition, reader, strand: Strand::default(), twins })
     }
 
     /// Says whether the twins have caught up.
@@ -101,14 +107,16 @@ impl Job {
         let end = tip.map_or(0, |tip| tip.next_offset);
         let polled = self.reader.poll(Duration::ZERO, MIB)?;
         for entry in polled.entries.iter().take_while(|entry| entry.offset < end) {
-            let Ok(record) = FeedRecord::from_record(&entry.record) else { continue };
-            let feed = Feed { tenant: record.tenant.clone(), collection: self.collection.clone() };
-            if let Some(twin) =
-                self.twins.get_mut(&FeedId { feed, incarnation: record.incarnation })
+            if let Ok(record) = FeedRecord::from_record(&entry.record)
                 && tip.is_some_and(|tip| tip.mark.generation == record.stamp.generation)
-                && record.stamp.lane_sequence >= twin.head
+                && self.strand.fit(&record) != Fit::Repeat
             {
-                scribe.apply_to(txn, twin, &[&record])?;
+                self.strand.hold(Held { offset: entry.offset, record });
+            }
+        }
+        for (id, records) in by_feed(&self.collection, &self.strand.release(u64::MAX)) {
+            if let Some(twin) = self.twins.get_mut(&id) {
+                scribe.apply_to(txn, twin, &records)?;
             }
         }
         Ok(!polled.out_of_range.is_empty() || self.reader.read_to(&self.partition) >= end)

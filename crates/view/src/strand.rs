@@ -2,12 +2,14 @@
 
 use std::{cmp::Ordering, collections::VecDeque};
 
+use itertools::Itertools;
 use scrollgate_log::{
     Offset,
     format::{Event, FeedRecord, Mark},
 };
+use scrollgate_protocol::{CollectionName, Feed};
 
-use crate::Tip;
+use crate::{FeedId, Tip};
 
 pub struct Held {
     pub offset: Offset,
@@ -27,6 +29,19 @@ impl Held {
 
 pub fn is_numbered(record: &FeedRecord) -> bool {
     !matches!(record.event, Event::Tombstone { .. })
+}
+
+/// Each feed's records, in their order.
+pub fn by_feed<'a>(
+    collection: &'a CollectionName,
+    records: &'a [Held],
+) -> impl Iterator<Item = (FeedId, Vec<&'a FeedRecord>)> {
+    let records = records.iter().map(|held| &held.record);
+    let groups = records.into_group_map_by(|record| (&record.tenant, record.incarnation));
+    groups.into_iter().map(|((tenant, incarnation), records)| {
+        let feed = Feed { tenant: tenant.clone(), collection: collection.clone() };
+        (FeedId { feed, incarnation }, records)
+    })
 }
 
 /// How a record fits those before it.

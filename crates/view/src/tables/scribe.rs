@@ -1,7 +1,6 @@
 //! Writing the view, and checking it against the writer's checksums on the way.
 
 use foldhash::HashSet;
-use itertools::Itertools;
 use scrollgate_control::Catalog;
 use scrollgate_log::{Lane, format::FeedRecord};
 use scrollgate_protocol::{CollectionName, Feed, Timestamp};
@@ -15,7 +14,7 @@ use crate::{
     Keep,
     lane::Step,
     metrics::METRICS,
-    strand::{Held, is_numbered},
+    strand::{Held, by_feed, is_numbered},
 };
 
 /// The feeds looked at, and the lines dropped, in one step of pruning.
@@ -81,12 +80,7 @@ impl Scribe {
         records: &[Held],
         moved: &mut Vec<Feed>,
     ) -> Result<()> {
-        let all = records.iter().map(|held| &held.record);
-        for ((tenant, incarnation), records) in
-            all.into_group_map_by(|it| (&it.tenant, it.incarnation))
-        {
-            let feed = Feed { tenant: tenant.clone(), collection: collection.clone() };
-            let id = FeedId { feed, incarnation };
+        for (id, records) in by_feed(collection, records) {
             let old = self.load(txn, &id)?;
             let mut new = old;
             self.apply_to(txn, &mut new, &records)?;
