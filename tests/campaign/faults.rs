@@ -130,15 +130,14 @@ impl<'a> Scene<'a> {
         let server = self.server();
         server.process.excuse();
         let revivals = server.process.revivals.load(SeqCst);
-        let only_writes = !self.rig.gateways.iter().any(|it| std::ptr::eq(&**it, server));
+        let is_met = || server.process.revivals.load(SeqCst) > revivals;
         server.disk.fill(|| {
-            // A worker keeps no lines, so with these few ids its view grows only from nothing.
-            if only_writes {
+            // A view with enough free pages grows only from nothing.
+            sleep(Duration::from_secs(3));
+            if !is_met() {
                 Self::wipe(server);
             }
-            wait_until("the full disk to be met", || {
-                server.process.revivals.load(SeqCst) > revivals
-            });
+            wait_until("the full disk to be met", is_met);
             self.hold(3.0);
         });
     }
