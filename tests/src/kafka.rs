@@ -120,6 +120,15 @@ impl Kafka {
         deleted.unwrap().remove(0).unwrap();
     }
 
+    /// Does to all of its records what retention would.
+    pub fn expire(&self, topic: &str) {
+        let mut ends = rdkafka::TopicPartitionList::new();
+        ends.add_partition_range(&self.name(topic), 0, self.partitions(topic) - 1);
+        ends.set_all_offsets(rdkafka::Offset::End).unwrap();
+        let starts = block_on(self.admin.delete_records(&ends, &AdminOptions::new())).unwrap();
+        starts.elements().iter().for_each(|start| start.error().unwrap());
+    }
+
     /// Those that were set on the topic itself.
     pub fn settings(&self, topic: &str) -> BTreeMap<String, String> {
         let name = self.name(topic);

@@ -1,10 +1,11 @@
-//! Transactions that Kafka ends without writing all their markers. This takes a broker of its own.
+//! Transactions that Kafka ends without writing all their markers.
 
-use std::thread;
+use std::{ops::Range, thread};
 
+use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use reqwest::Method;
 use scrollgate_harness::{
-    Broker, Call, Kafka, Node, Proxy, RawRecord, Signal, Trouble, eventually, wait_until,
+    Broker, Call, Kafka, Node, PATIENCE, Proxy, RawRecord, Signal, Trouble, eventually, wait_until,
 };
 use serde_json::{Value, json};
 
@@ -52,8 +53,8 @@ impl Scene {
         self.proxy.lose_markers(topics.iter().map(|it| self.kafka.name(it)).collect(), meanwhile)
     }
 
-    fn accept(&self, id: u32) {
-        let post = self.acme.post("", upserts(id..id + 1, 0).to_string());
+    fn accept(&self, ids: Range<u32>) {
+        let post = self.acme.post("", upserts(ids, 0).to_string());
         post.header("prefer", "respond-async").expect(202);
     }
 
@@ -98,27 +99,28 @@ fn the_next_writer_ends_a_hanging_transaction_and_loses_nothing() {
         });
         assert_eq!(applied(), f64::from(id + 1), "{topics:?}");
     }
-    scene.lose_markers(&["positions"], || scene.accept(4));
+    scene.lose_markers(&["positions"], || scene.accept(4..5));
     scene.expect_once(5);
 
-    scene.lose_markers(&["positions", "feed.users"], || scene.accept(5));
+    scene.kafka.expire("receipts");
+    scene.lose_markers(&["positions", "feed.users"], || scene.accept(5..6));
     scene.expect_once(6);
 
     // The only worker starts with the lane held up.
-    scene.lose_markers(&["positions"], || scene.accept(6));
+    scene.lose_markers(&["positions"], || scene.accept(6..7));
     acme.restart();
     scene.expect_once(7);
 
     // Kafka aborts what a dead writer left.
-    for (id, topic) in (7..).zip(["feed.users", "positions"]) {
+    for (ids, topic) in [(7..8, "feed.users"), (8..900, "positions")] {
         proxy.trouble("scrollgate", Trouble::LostEndTxn, || {
             let before = proxy.lost_commits();
-            scene.accept(id);
+            scene.accept(ids.clone());
             wait_until("a commit", || proxy.lost_commits() > before);
             acme.stop(Signal::SIGKILL);
         });
         thread::scope(|scope| _ = scene.lose_markers(&[topic], || scope.spawn(|| acme.resume())));
-        scene.expect_once(id + 1);
+        scene.expect_once(ids.end);
     }
 
     let versioned = json!({ "object": { "id": 0 }, "version": 1 });
@@ -142,4 +144,28 @@ fn a_source_ends_its_hanging_transaction_and_loses_nothing() {
     }
     scene.send(4);
     scene.expect_once(5);
+}
+
+#[test]
+#[ignore = "needs Kafka; use tests/run"]
+fn another_producers_open_transaction_in_rejects_costs_no_takeover() {
+    let kafka = Kafka::shared();
+    let acme = Acme::on(kafka.node("ingest,gateway"));
+    let change = |name: u32| json!({ "object": { "id": 0, "name": name }, "version": 1 });
+    acme.write(change(0));
+    let stranger: BaseProducer =
+        kafka.client().set("transactional.id", &kafka.prefix).create().unwrap();
+    stranger.init_transactions(PATIENCE).unwrap();
+    stranger.begin_transaction().unwrap();
+    let rejects = kafka.name("rejects");
+    for lane in 0..kafka.partitions("rejects") {
+        stranger.send(BaseRecord::to(&rejects).partition(lane).key("k").payload("v")).unwrap();
+    }
+    stranger.flush(PATIENCE).unwrap();
+
+    // A busy machine can cost some takeovers, but not one for each commit.
+    let takeovers = || acme.metric("scrollgate_writer_takeovers_total");
+    let before = takeovers();
+    (1..=12).for_each(|name| _ = acme.post("", change(name).to_string()).expect(409));
+    assert!(takeovers() < before + 10.0);
 }

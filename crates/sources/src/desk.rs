@@ -107,7 +107,7 @@ impl Desk {
         self.transactor = None;
         let fence = || log.take_over_source(&format!("{}.{}", self.name, self.part));
         let mut transactor = fence()?;
-        // However Kafka decided, this can repeat changes but never lose one.
+        // Nothing tells how Kafka decided, and changes are better repeated than lost.
         let mut outputs = Topic::Inbox.partitions(log.lanes());
         outputs.push(Topic::Rejects.partition(self.state.lane));
         for (partitions, ending) in
@@ -221,6 +221,10 @@ impl Desk {
         let offsets = transactor.commit_across(records)?;
         METRICS.changes.with_label_values(&[&*self.name]).inc_by(count as u64);
         METRICS.skipped.with_label_values(&[&*self.name]).inc_by(skipped as u64);
+        // Its transaction may be hanging, and holding up the inbox until the takeover.
+        if transactor.is_spent() {
+            return Ok(());
+        }
         let last: std::collections::BTreeMap<_, _> = partitions.into_iter().zip(offsets).collect();
         for (Partition { topic, lane }, offset) in last {
             match topic {
@@ -229,7 +233,7 @@ impl Desk {
                 _ => {}
             }
         }
-        self.transactor = Some(transactor).filter(|it| !it.is_spent());
+        self.transactor = Some(transactor);
         Ok(())
     }
 

@@ -1,7 +1,7 @@
 //! Ending a transaction of the lane's last writer that Kafka has left [hanging](scrollgate_log::hanging).
 //!
-//! A writer begins no transaction before its last can be read, so at most one hangs. If a part of it
-//! can be read, the rest must commit. Otherwise it is aborted, and the inbox is decided again.
+//! A writer begins no transaction before its last can be read, so at most one hangs. If what can be
+//! read shows that it committed, the rest must commit. Otherwise it is aborted.
 
 use std::{
     cmp::Ordering,
@@ -9,7 +9,7 @@ use std::{
 };
 
 use scrollgate_log::{
-    Background, Lane, Partition, Reader, Record, Topic, Transactor,
+    Background, Lane, Log, Partition, Record, Topic, Transactor,
     format::{FeedRecord, Malformed, Position, Receipt},
     hanging::{Ending, Frontier, blocked_but_writable},
 };
@@ -47,9 +47,8 @@ pub fn fence(
     let own = own_partitions(services, lane);
     let hanging = blocked(&own)?;
     if !hanging.is_empty() {
-        let frontiers = wait(background, async { Ok(Frontier::of(log, &own).await?) })?;
-        let frontiers = frontiers.into_iter().collect::<Result<Vec<_>, _>>()?;
-        let ending = Judge { reader: log.reader()?, background }.judge(&frontiers)?;
+        let frontiers = wait(background, proved_frontiers(log, &own))?;
+        let ending = Judge { log, background }.judge(&frontiers)?;
         transactor.end_hanging(&hanging, ending)?;
         transactor = log.take_over(lane)?;
         if let Some(partition) = blocked(&own)?.pop() {
@@ -67,14 +66,23 @@ pub fn fence(
     Ok(transactor)
 }
 
+/// A watermark alone could come from a deposed leader. And a reader never reaches the end of a
+/// partition whose records have all expired.
+async fn proved_frontiers(log: &dyn Log, partitions: &[Partition]) -> Result<Vec<Frontier>, Halt> {
+    for frontier in Frontier::of(log, partitions).await? {
+        log.probe(&frontier?.partition).await?;
+    }
+    Ok(Frontier::of(log, partitions).await?.into_iter().collect::<Result<_, _>>()?)
+}
+
 struct Judge<'a> {
-    reader: Box<dyn Reader>,
+    log: &'a dyn Log,
     background: &'a Background,
 }
 
 impl Judge<'_> {
     /// A part can be read if the last position disagrees with a partition on the other side.
-    fn judge(&mut self, frontiers: &[Frontier]) -> Result<Ending, Halt> {
+    fn judge(&self, frontiers: &[Frontier]) -> Result<Ending, Halt> {
         let positions = frontiers.iter().find(|it| it.partition.topic == Topic::Positions);
         let positions = positions.ok_or(Halt::LogChanged)?;
         let position = self.last(positions, Position::from_record)?.unwrap_or_default();
@@ -102,24 +110,26 @@ impl Judge<'_> {
     /// The last record before the frontier. Markers and aborted records lie between, so this looks
     /// further and further back.
     fn last<T>(
-        &mut self,
+        &self,
         Frontier { partition, offset: end, .. }: &Frontier,
         decode: fn(&Record) -> Result<T, Malformed>,
     ) -> Result<Option<T>, Halt> {
         let (started, mut from, mut last) = (Instant::now(), *end, None);
         while last.is_none() && from > 0 {
             from = from.saturating_sub(16 * (end - from + 1));
-            self.reader.assign(partition, from)?;
-            while self.reader.read_to(partition) < *end {
+            // A used reader cannot tell a second arrival at `end` from its first.
+            let mut reader = self.log.reader()?;
+            reader.assign(partition, from)?;
+            while reader.read_to(partition) < *end {
                 if self.background.is_stopping() || started.elapsed() > LONGEST_WAIT {
                     return Err(Halt::Behind);
                 }
-                let polled = self.reader.poll(Duration::from_millis(20), MIB)?;
+                let polled = reader.poll(Duration::from_millis(20), MIB)?;
                 let entries = polled.entries.iter().filter(|it| it.partition == *partition);
                 last = entries.rev().find_map(|entry| entry.read(decode)).or(last);
                 if polled.out_of_range.contains(partition) {
                     from = 0;
-                    self.reader.assign(partition, from)?;
+                    reader.assign(partition, from)?;
                 }
             }
         }

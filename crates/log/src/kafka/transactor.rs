@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use foldhash::{HashMap, HashSet};
+use foldhash::HashMap;
 use parking_lot::Mutex;
 use rdkafka::{
     ClientContext, Message, Offset as KafkaOffset,
@@ -149,14 +149,18 @@ impl KafkaTransactor {
         Ok(offsets)
     }
 
-    /// Whether all that was written to these partitions can be read within [`MARKER_WAIT`].
-    fn becomes_readable(&self, mut partitions: Vec<Partition>) -> bool {
-        let started = Instant::now();
+    /// Whether all that was written from these offsets on can be read within [`MARKER_WAIT`].
+    fn becomes_readable(&self, firsts: &HashMap<Partition, Offset>) -> bool {
+        // Rejects are not worth a wait for another producer's transaction.
+        let is_done = |it: &Partition, end| {
+            end >= self.floors[it] || it.topic == Topic::Rejects && end < firsts[it]
+        };
+        let (started, mut partitions) = (Instant::now(), Vec::from_iter(firsts.keys().cloned()));
         while !partitions.is_empty() && started.elapsed() < MARKER_WAIT {
             thread::sleep((started.elapsed() / 2).max(Duration::from_millis(2)));
             let ends = self.stable_watermarks.of(&partitions, KafkaOffset::End);
             let mut ends = ends.unwrap_or_default().into_iter();
-            partitions.retain(|it| !matches!(ends.next(), Some(Ok(end)) if end >= self.floors[it]));
+            partitions.retain(|it| !matches!(ends.next(), Some(Ok(end)) if is_done(it, end)));
         }
         partitions.is_empty()
     }
@@ -176,14 +180,14 @@ impl Transactor for KafkaTransactor {
 
     fn commit_across(&mut self, records: Vec<(Partition, Record)>) -> Result<Vec<Offset>> {
         let offsets = self.write(&records)?;
-        let mut written = HashSet::default();
+        let mut firsts = HashMap::default();
         for ((partition, _), &offset) in records.into_iter().zip(&offsets) {
             // A producer carries on into a recreated topic without a word.
             if self.floors.insert(partition.clone(), offset + 1).is_some_and(|floor| offset < floor)
             {
                 return Err(Error::Shrunk(self.settings.name(&partition.topic)));
             }
-            written.insert(partition);
+            firsts.entry(partition).or_insert(offset);
         }
         let started = Instant::now();
         self.producer.commit_transaction(TRANSACTION_TIMEOUT).map_err(failed_to("commit"))?;
@@ -194,7 +198,7 @@ impl Transactor for KafkaTransactor {
             *SLOW_AT.lock() = Some(Instant::now());
         }
         // If this one hangs, the next must not begin: its abort would take these records with it.
-        self.spent = self.spent || !self.becomes_readable(written.into_iter().collect());
+        self.spent = self.spent || !self.becomes_readable(&firsts);
         Ok(offsets)
     }
 
@@ -203,11 +207,17 @@ impl Transactor for KafkaTransactor {
     }
 
     fn end_hanging(self: Box<Self>, partitions: &[Partition], ending: Ending) -> Result<()> {
-        self.write(&Vec::from_iter(partitions.iter().map(|it| (it.clone(), probe_record()))))?;
-        let ended = match ending {
-            Ending::Commit => self.producer.commit_transaction(TRANSACTION_TIMEOUT),
-            Ending::Abort => self.producer.abort_transaction(TRANSACTION_TIMEOUT),
-        };
-        ended.map_err(failed_to("end a hanging transaction"))
+        let probes = Vec::from_iter(partitions.iter().map(|it| (it.clone(), probe_record())));
+        let ended = self.write(&probes).and_then(|_| {
+            let ended = match ending {
+                Ending::Commit => self.producer.commit_transaction(TRANSACTION_TIMEOUT),
+                Ending::Abort => self.producer.abort_transaction(TRANSACTION_TIMEOUT),
+            };
+            ended.map_err(failed_to("end a hanging transaction"))
+        });
+        if ended.is_err() && ending == Ending::Commit {
+            tracing::error!(?partitions, "could not commit what may be hanging, so it may be lost");
+        }
+        ended
     }
 }
