@@ -20,6 +20,7 @@ use tokio::{
 
 use crate::wait_until;
 
+const LIST_OFFSETS: [u8; 2] = 2_u16.to_be_bytes();
 const END_TXN: [u8; 2] = 26_u16.to_be_bytes();
 const WRITE_TXN_MARKERS: [u8; 2] = 27_u16.to_be_bytes();
 
@@ -38,6 +39,8 @@ pub enum Trouble {
     LateEndTxn,
     /// Every commit's connection closes, and the broker never gets it.
     LostEndTxn,
+    /// A connection closes when it asks for a watermark of any topic but this one.
+    WatermarksOnlyOf(&'static str),
 }
 
 #[derive(Default)]
@@ -119,9 +122,13 @@ fn client_id(request: &[u8]) -> String {
     String::from_utf8_lossy(&request[14..][..length]).into()
 }
 
+fn find(frame: &[u8], name: &str) -> Option<usize> {
+    frame.windows(name.len()).position(|it| it == name.as_bytes())
+}
+
 /// Replaces a topic's name in a frame with one as long, and gives what follows it.
 fn disguise<'a>(frame: &'a mut [u8], name: &str, disguised: &str) -> Option<&'a mut [u8]> {
-    let start = frame.windows(name.len()).position(|it| it == name.as_bytes())?;
+    let start = find(frame, name)?;
     let (found, rest) = frame[start..].split_at_mut(name.len());
     found.copy_from_slice(disguised.as_bytes());
     Some(rest)
@@ -180,7 +187,14 @@ impl Rules {
         let misdirected = Mutex::new(Vec::new());
         let up = async {
             loop {
-                match self.admit(&name).await?.filter(|_| request[4..6] == END_TXN) {
+                let trouble = self.admit(&name).await?;
+                if let Some(Trouble::WatermarksOnlyOf(topic)) = trouble
+                    && request[4..6] == LIST_OFFSETS
+                    && find(&request, topic).is_none()
+                {
+                    return Ok(None);
+                }
+                match trouble.filter(|_| request[4..6] == END_TXN) {
                     Some(Trouble::SlowEndTxn) => sleep(Duration::from_millis(900)).await,
                     Some(Trouble::LateEndTxn) if rand::random_bool(0.3) => {
                         return io::Result::Ok(Some(request));

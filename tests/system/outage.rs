@@ -1,7 +1,9 @@
-//! Kafka out of reach. This takes a broker of its own.
+//! Kafka out of reach. Each test takes a broker of its own.
+
+use std::{thread, time::Duration};
 
 use reqwest::Method;
-use scrollgate_harness::{Broker, Call, Kafka, wait_until};
+use scrollgate_harness::{Broker, Call, Kafka, Node, Proxy, Trouble, wait_until};
 
 use crate::acme::{Acme, upserts};
 
@@ -33,4 +35,29 @@ fn a_node_cut_off_from_kafka_certifies_nothing_and_recovers_by_itself() {
     wait_until("a write", || acme.post("", upserts(3..5, 0).to_string()).reply().status == 200);
     replica.sync(&acme, &acme.key, "users");
     assert_eq!(replica.changes_read, 5);
+}
+
+#[test]
+#[ignore = "needs Java and Maven; use tests/run"]
+fn a_node_that_starts_while_partitions_elect_their_leaders_waits_for_them() {
+    let proxy = Proxy::default();
+    let broker = Broker::behind(1, "", |port| proxy.before(port));
+    let kafka = Kafka::at(broker.address());
+    let acme = Acme::on(kafka.node("ingest,gateway"));
+
+    let mut node = None;
+    proxy.trouble("late", Trouble::WatermarksOnlyOf("control"), || {
+        node = Some(Node::start(|serve| {
+            kafka.configure(serve, "ingest,gateway");
+            serve.env("SCROLLGATE_KAFKA_PROPERTIES", "client.id=late");
+        }));
+        // Longer than any one question takes to fail.
+        thread::sleep(Duration::from_secs(10));
+    });
+
+    let node = node.unwrap();
+    assert!(!node.log().contains("draining"), "{}", node.log());
+    let late = Acme { node: node.ready(), key: acme.key.clone() };
+    late.write(upserts(0..3, 0));
+    assert_eq!(late.replica().changes_read, 3);
 }

@@ -22,6 +22,7 @@ pub struct Ingest {
 }
 
 impl Ingest {
+    /// A failure leaves nothing running, so this can be tried again.
     pub async fn start(
         services: Services,
         intake: &Intake,

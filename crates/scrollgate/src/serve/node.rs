@@ -66,7 +66,9 @@ impl Node {
             node.gateway = Some(Gateway::start(&services, settings, draining.clone(), background)?);
         }
         if config.has(Role::Ingest) {
-            let ingest = Ingest::start(services.clone(), &node.intake, background).await?;
+            let start =
+                || async { Ok(Ingest::start(services.clone(), &node.intake, background).await?) };
+            let ingest = patiently(start).await?;
             let (sources, directory) = (config.sources()?, data_dir.new_cache("sources")?);
             let webhooks = scrollgate_sources::start(
                 &sources,
@@ -122,6 +124,7 @@ async fn set_up_collections(
     Ok(())
 }
 
+/// For every step of the start that waits for Kafka.
 async fn patiently<T, F: Future<Output = Result<T, Error>>>(
     attempt: impl Fn() -> F,
 ) -> Result<T, Error> {
