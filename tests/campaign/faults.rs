@@ -40,6 +40,7 @@ pub const FAULTS: &[Fault] = &[
     fault("frozen worker", Reach::Node, |it| it.freeze(it.worker(), 5.0)),
     fault("frozen gateway", Reach::Node, |it| it.freeze(it.gateway(), 9.0)),
     fault("worker that wakes after its lanes moved", Reach::All, |it| it.outlast_lanes()),
+    fault("transaction that begins after its lane moved", Reach::All, |it| it.begin_late()),
     fault("wiped cache", Reach::Node, |it| Scene::wipe(it.server())),
     fault("corrupted cache", Reach::Node, |it| it.corrupt()),
     fault("full disk", Reach::Process, |it| it.fill_disk()),
@@ -109,6 +110,18 @@ impl<'a> Scene<'a> {
         wait_until("a takeover", || self.rig.workers[1 - self.side].writes_lanes(LANES));
         self.hold(2.0);
         self.worker().process.signal(SIGCONT);
+    }
+
+    /// A worker that wakes mostly learns of its loss before it writes. Here only fencing can stop it.
+    fn begin_late(&mut self) {
+        let proxy = &self.rig.cluster().proxy;
+        let before = proxy.held_transactions();
+        proxy.trouble(&self.worker().process.name, Trouble::HeldTransactions, || {
+            wait_until("a held transaction", || proxy.held_transactions() > before);
+            // Its other lanes get this far too.
+            sleep(Duration::from_secs(1));
+            self.outlast_lanes();
+        });
     }
 
     fn wipe(server: &Server) {

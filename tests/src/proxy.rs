@@ -21,6 +21,7 @@ use tokio::{
 use crate::wait_until;
 
 const LIST_OFFSETS: [u8; 2] = 2_u16.to_be_bytes();
+const ADD_PARTITIONS_TO_TXN: [u8; 2] = 24_u16.to_be_bytes();
 const END_TXN: [u8; 2] = 26_u16.to_be_bytes();
 const WRITE_TXN_MARKERS: [u8; 2] = 27_u16.to_be_bytes();
 
@@ -31,6 +32,8 @@ pub enum Trouble {
     Stall,
     /// Each frame is held for up to 400 ms.
     Delay,
+    /// The first request of every transaction is held until it ends.
+    HeldTransactions,
     /// Every commit takes so long that it could have been retried.
     SlowEndTxn,
     /// Now and then a request takes effect, and its connection closes before the answer.
@@ -47,6 +50,7 @@ pub enum Trouble {
 struct Rules {
     /// By `client.id`.
     troubles: Mutex<HashMap<String, Trouble>>,
+    held_transactions: AtomicUsize,
     late_commits: AtomicUsize,
     lost_commits: AtomicUsize,
     /// Topics that get no transaction markers.
@@ -95,6 +99,10 @@ impl Proxy {
         wait_until("a lost marker", || self.rules.lost_markers.load(SeqCst) > before);
         self.rules.unmarked.lock().clear();
         result
+    }
+
+    pub fn held_transactions(&self) -> usize {
+        self.rules.held_transactions.load(SeqCst)
     }
 
     /// How many the brokers have answered.
@@ -175,6 +183,13 @@ impl Rules {
         }
     }
 
+    async fn hold_transaction(&self, client: &str) {
+        self.held_transactions.fetch_add(1, SeqCst);
+        while self.troubles.lock().get(client) == Some(&Trouble::HeldTransactions) {
+            sleep(Duration::from_millis(20)).await;
+        }
+    }
+
     async fn relay(self: Arc<Self>, mut client: TcpStream, port: u16) -> io::Result<()> {
         let mut broker = TcpStream::connect(("127.0.0.1", port)).await?;
         [&client, &broker].iter().try_for_each(|it| it.set_nodelay(true))?;
@@ -193,6 +208,11 @@ impl Rules {
                     && find(&request, topic).is_none()
                 {
                     return Ok(None);
+                }
+                if trouble == Some(Trouble::HeldTransactions)
+                    && request[4..6] == ADD_PARTITIONS_TO_TXN
+                {
+                    self.hold_transaction(&name).await;
                 }
                 match trouble.filter(|_| request[4..6] == END_TXN) {
                     Some(Trouble::SlowEndTxn) => sleep(Duration::from_millis(900)).await,
