@@ -80,8 +80,7 @@ fn three_brokers_pass() {
     let mut report = Report::default();
     let Ok(seeds) = env::var("CAMPAIGN_SEEDS") else {
         let short = format!(
-            "{ROLLING_RESTART}, worker that wakes after its lanes moved, slow commits,
-             transaction that begins after its lane moved,
+            "{ROLLING_RESTART}, transaction that begins after its lane moved, slow commits,
              late EndTxn + corrupted cache,
              kill -9 of a worker + wiped cache,
              leader that wakes deposed + kill -9 of a gateway"
