@@ -6,7 +6,7 @@
 
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/scrollgate
 # Debian installs nginx and PgBouncer in /usr/sbin, which only root has on its path.
-PATH=$cache/rust/bin:$cache/kubernetes/bin:$PATH:/usr/sbin
+PATH=$cache/rust/bin:$cache/firefox/bin:$cache/kubernetes/bin:$PATH:/usr/sbin
 
 # Takes pairs of a package and a command that succeeds if the package is not needed, and installs the others.
 install_packages() {
@@ -82,6 +82,13 @@ set_up_tests() {
     openssl 'command -v openssl' \
     jq 'command -v jq' \
     sqlite3 'command -v sqlite3'
+  # Ubuntu has Firefox only as a snap, which cannot read the profiles that geckodriver creates.
+  if grep -qx ID=debian /etc/os-release; then
+    install_packages firefox-esr 'command -v firefox'
+    install_conda "$cache/firefox" geckodriver
+  else
+    install_conda "$cache/firefox" geckodriver firefox
+  fi
   hash helm kubectl kube-apiserver etcd 2>/dev/null ||
     install_conda "$cache/kubernetes" kubernetes-helm kubernetes-client kubernetes-server etcd
 
@@ -97,8 +104,9 @@ set_up_tests() {
   mapfile -t requirements < <(cat docs/consumers/requirements.txt tests/requirements.txt)
   install_python venv "${requirements[@]}"
   PATH=$cache/venv/bin:$PATH
-  install_once docs/consumers/node_modules "package-lock.json $(cksum <docs/consumers/package-lock.json)" \
-    npm ci --prefix docs/consumers --no-audit --no-fund --loglevel error
+  install_once node_modules "package-lock.json $(cksum <package-lock.json)" npm ci --no-audit --no-fund --loglevel error
+  install_once clients/typescript/dist "the TypeScript client $(cat clients/typescript/{*.json,src/*} | cksum)" \
+    npm run prepare --silent --prefix clients/typescript
 
   export TEST_DEBEZIUM=$cache/debezium
   debezium=tests/fixtures/debezium/pom.xml
@@ -120,6 +128,6 @@ set_up_linters() {
   install_packages shellcheck 'command -v shellcheck'
   { cargo clippy --version && cargo fmt --version; } &>/dev/null || rustup component add clippy rustfmt
   local requirements
-  mapfile -t requirements <docs/consumers/requirements.txt
-  install_python linters ruff mypy types-requests 'py-rattler~=0.30' "${requirements[@]}"
+  mapfile -t requirements < <(cat docs/consumers/requirements.txt tests/requirements.txt)
+  install_python linters ruff mypy 'py-rattler~=0.30' "${requirements[@]}"
 }

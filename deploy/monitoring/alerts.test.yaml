@@ -12,6 +12,7 @@ tests:
       - {series: 'scrollgate_writer_lanes{instance="b"}', values: 1x5 0 1x20}
       - {series: 'scrollgate_inbox_backlog_batches{lane="0"}', values: 0x5 500 500 0x20}
       - {series: 'scrollgate_open_transaction_seconds{lane="0"}', values: 0x5 15 0x20}
+      - {series: 'scrollgate_consumer_tracking_up{instance="a"}', values: 0 1x5 0 0 1x20}
       - {series: 'scrollgate_decided_changes_total{outcome="stale"}', values: 0+9x30}
     promql_expr_test:
       - expr: count_over_time(ALERTS{alertstate="firing"}[30m])
@@ -34,6 +35,10 @@ tests:
       - {series: 'scrollgate_hint_delay_seconds_bucket{le="+Inf"}', values: 0+9x30}
       - {series: 'scrollgate_auth_failures_total{service="jwks"}', values: 0+2x30}
       - {series: scrollgate_kafka_token_failures_total, values: 0+6x30}
+      - {series: scrollgate_event_failures_total, values: 0+1x30}
+      - {series: 'scrollgate_consumer_tracking_up{instance="a"}', values: 0x30}
+      - {series: 'scrollgate_consumer_save_failures_total{instance="b"}', values: 0+60x30}
+      - {series: 'scrollgate_consumer_updates_dropped_total{instance="c"}', values: 0+9x30}
       - {series: scrollgate_shard_failures_total, values: 0+2x30}
       - {series: 'scrollgate_projections_loading{lane="0"}', values: 1x30}
       - {series: 'scrollgate_source_state{source="s",state="failing"}', values: 1x30}
@@ -45,7 +50,9 @@ tests:
         eval_time: 25m
         exp_samples:
           - {labels: '{alertname="ScrollgateBacklog",kind="late"}', value: 1}
+          - {labels: '{alertname="ScrollgateConsumersUntracked",kind="late"}', value: 3}
           - {labels: '{alertname="ScrollgateCredentialsUnchecked",kind="late"}', value: 1}
+          - {labels: '{alertname="ScrollgateEventsFailing",kind="late"}', value: 1}
           - {labels: '{alertname="ScrollgateHintsLate",kind="late"}', value: 1}
           - {labels: '{alertname="ScrollgateKafkaTokenFailing",kind="late"}', value: 1}
           - {labels: '{alertname="ScrollgateLagging",kind="late"}', value: 1}
@@ -82,3 +89,21 @@ tests:
           - {labels: '{alertname="ScrollgateSourceSkipped",kind="wrong"}', value: 1}
           - {labels: '{alertname="ScrollgateSourceStopped",kind="wrong"}', value: 1}
           - {labels: '{alertname="ScrollgateTopicFault",kind="wrong"}', value: 1}
+
+  - name: a wrong copy fires an alert until it is repaired, and a consumer that is behind fires none
+    interval: 1m
+    input_series:
+      # Both gateways report the same two copies.
+      - {series: 'scrollgate_consumers_wrong{instance="a",lane="0"}', values: 0 2x10 0x5}
+      - {series: 'scrollgate_consumers_wrong{instance="b",lane="0"}', values: 0 2x10 0x5}
+      - {series: 'scrollgate_consumers_behind{instance="a",lane="0",age="1d"}', values: 9x20}
+    alert_rule_test:
+      - {alertname: ScrollgateCopyWrong, eval_time: 4m, exp_alerts: []}
+      - alertname: ScrollgateCopyWrong
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {severity: warning, kind: wrong}
+            exp_annotations:
+              summary: 2 of the tenants' copies differ from their feeds.
+              runbook_url: docs/runbook.md#scrollgatecopywrong
+      - {alertname: ScrollgateCopyWrong, eval_time: 13m, exp_alerts: []}

@@ -57,6 +57,10 @@ auth:
   # The key of the ingest token, which is valid only for /ingest. The Secret need not have this key, because the
   # admin token also works for /ingest.
   ingestTokenKey: ingest-token
+  # People and services with tokens of their own. Each has a role, which is admin or support, and the key of its
+  # token in existingSecret. See docs/operators.md. For example:
+  #   helpdesk: {role: support, tokenKey: helpdesk-token}
+  operators: {}
   # Lets tenants authenticate with JWTs that you issue. Set jwks_url, issuer, audience, tenant_claim and,
   # optionally, audience_claim, collections_claim, collections_required and projection_claim. See
   # docs/security.md.
@@ -82,11 +86,22 @@ collections: {}
 #   invoices: {kind: debezium, topic: billing.public.invoices, collection: invoices, tenant: /account_id}
 sources: {}
 
+# The URL at which tenants reach the gateways, with which links to the portal start. If empty, it is taken from
+# ingress.host or the first of httpRoute.hostnames.
+publicUrl: ""
+# The look of the tenant portal. Set any of name, logo, color and frame_origins. See docs/portal.md.
+portal: {}
+# How long events are kept, such as 90d or forever. If empty, they are kept for 365 days.
+eventRetention: ""
+
 # Limits for each tenant on each gateway. 0 disables a limit.
 quotas:
   requestsPerSecond: 500
   # Open streams and long polls.
   streams: 100
+# For how long a consumer is listed after its last read, such as 90d. Empty means 30d, and 0s turns the
+# tracking of consumers off.
+consumerRetention: ""
 # The origins of the web pages that may read feeds, such as https://app.example.com.
 corsOrigins: []
 # CIDR ranges that hints (webhooks to tenants) may be sent to, in addition to public addresses.
@@ -180,6 +195,18 @@ gateway:
   extraEnv: []
   extraVolumes: []
   extraVolumeMounts: []
+
+# A CronJob that runs `scrollgate scrub`, so that Kafka removes the bytes of erased objects. See docs/erasure.md.
+# Its pod has the environment, volumes and nodes that are set under ingest. With prometheusRule.enabled, an alert
+# fires when no run has succeeded for 36 hours. That alert needs kube-state-metrics.
+scrub:
+  enabled: false
+  # Run it at least once a day.
+  schedule: "17 3 * * *"
+  # A run fails if Kafka still has records that were erased longer ago than this.
+  maxAge: 25d
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
 
 # How long a Deployment's rollout waits for a new pod to rebuild its cache. No probe kills the pod in that time.
 progressDeadlineSeconds: 7200

@@ -9,6 +9,7 @@
 //! | --- | --- | --- |
 //! | `reads` | [`reads`] | pages and empty polls per second, against nginx and Durable Streams |
 //! | `accounts` | [`reads`] | empty polls per second of an account with many collections |
+//! | `consumers` | [`consumers`] | pages and empty polls per second, against a gateway that tracks no consumers |
 //! | `writes` | [`writes`] | batched and single writes per second, against PostgreSQL |
 //! | `projections` | [`projections`] | writes, disk space and pages with one projection, against none |
 //! | `delays` | [`delays`] | latency from a write to its readers, against Kafka alone |
@@ -17,6 +18,8 @@
 //! | `crowd` | [`crowd`] | latency during a backfill, a large mirror, hints, and takeovers |
 //! | `replicated` | [`delays`] | latency from a write to its reader on three brokers |
 //! | `postgres` | [`postgres_source`] | the PostgreSQL source's snapshot and stream, against Debezium |
+//! | `python` | [`python_client`] | a verified bootstrap with the Python package, against only parsing |
+//! | `typescript` | [`typescript_client`] | the same with the npm package |
 //! | `large` | [`scale`] | loading and reading 10 million objects |
 //!
 //! The parts share [`deployment`] (scrollgate and its test data), [`peers`], [`http`] (the load
@@ -26,6 +29,7 @@
 //! asserted, because the figures depend on the machine.
 
 mod bare_hop;
+mod consumers;
 mod crowd;
 mod delays;
 mod deployment;
@@ -35,8 +39,10 @@ mod mirror;
 mod peers;
 mod postgres_source;
 mod projections;
+mod python_client;
 mod reads;
 mod scale;
+mod typescript_client;
 mod writes;
 
 use std::env;
@@ -46,9 +52,10 @@ use scrollgate_harness::Broker;
 /// Runs one part on the shared broker, and prints its results.
 type Part = fn(&Broker);
 
-const PARTS: [(&str, Part); 11] = [
+const PARTS: [(&str, Part); 14] = [
     ("reads", reads::pages_and_polls),
     ("accounts", reads::accounts),
+    ("consumers", consumers::run),
     ("writes", writes::run),
     ("projections", projections::run),
     ("delays", delays::single_broker),
@@ -57,6 +64,8 @@ const PARTS: [(&str, Part); 11] = [
     ("crowd", crowd::run),
     ("replicated", delays::replicated),
     ("postgres", postgres_source::run),
+    ("python", python_client::run),
+    ("typescript", typescript_client::run),
     ("large", scale::large),
 ];
 

@@ -30,7 +30,7 @@ pub struct Recording {
     /// The full pages.
     pub pages: Vec<Exchange>,
     /// For each tenant, the request after its last page, which finds no change.
-    polls: Vec<Exchange>,
+    pub polls: Vec<Exchange>,
 }
 
 /// Reads `feed` to its end with each of the keys, and records the exchanges.
@@ -55,6 +55,13 @@ pub fn record(gateway: &Node, keys: &[String], feed: &str) -> Recording {
         }
     }
     recording
+}
+
+/// Records a poll at the end of `feed`.
+pub fn record_empty_poll(gateway: &Node, key: &str, feed: &str) -> Exchange {
+    let end = gateway.feed(key, &format!("/{feed}?cursor=now")).expect(200);
+    let target = format!("GET /feed/{feed}?cursor={}", end.json()["cursor"].as_str().unwrap());
+    Exchange { request: request(&target, &bearer_header(key), ""), response: end.text().into() }
 }
 
 /// Stores each response in a peer, by calling `store` with a name and the body. Returns the
@@ -134,15 +141,8 @@ fn prepare_account_polls(broker: &Broker, collections: u32) -> (Deployment, Vec<
         gateway.put_collection(&name, json!({}));
         worker.ingest(&format!("collection={name}"), body.clone()).expect(200);
     }
-    let poll = |tenant: u32| {
-        let key = gateway.new_key(&tenant.to_string());
-        let end = gateway.feed(&key, "/_all?cursor=now").expect(200);
-        let target = format!("GET /feed/_all?cursor={}", end.json()["cursor"].as_str().unwrap());
-        Exchange {
-            request: request(&target, &bearer_header(&key), ""),
-            response: end.text().into(),
-        }
-    };
+    let poll =
+        |tenant: u32| record_empty_poll(gateway, &gateway.new_key(&tenant.to_string()), "_all");
     let polls = (0..TENANTS).map(poll).collect();
     (deployment, polls)
 }

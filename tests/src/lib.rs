@@ -67,10 +67,11 @@
 //! | inspect or tamper with topics | [`Kafka`] |
 //! | run a broker that belongs to one test | [`Broker`], [`SecuredBroker`] |
 //! | inject network faults between a node and Kafka | [`Proxy`], [`NetworkFault`] |
+//! | cut, delay or split the responses between a node and a client | [`HttpProxy`], [`HttpFault`] |
 //! | stand in for a hint receiver or a third-party API | [`Mock`] |
 //! | query the database that `scrollgate mirror` writes | [`Database`] |
 //! | restart PostgreSQL, or put a pooler in front of it | [`PostgresServer`], [`PgBouncer`] |
-//! | run Chromium, nginx or a Kubernetes API server | [`Browser`], [`ExternalServer`], [`Kubernetes`] |
+//! | run Chromium, Firefox, nginx or a Kubernetes API server | [`Browser`], [`ExternalServer`], [`Kubernetes`] |
 //!
 //! # Threads and invariants
 //!
@@ -87,6 +88,7 @@ mod database;
 pub mod debezium;
 mod external_server;
 mod http;
+mod http_proxy;
 mod kafka;
 mod kubernetes;
 mod mock;
@@ -109,6 +111,7 @@ pub use browser::Browser;
 pub use database::Database;
 pub use external_server::ExternalServer;
 pub use http::{Call, LineStream, Reply, client};
+pub use http_proxy::{HttpFault, HttpProxy};
 pub use kafka::{Kafka, RawRecord};
 pub use kubernetes::Kubernetes;
 pub use mock::{Mock, MockRequest, MockResponse};

@@ -33,10 +33,16 @@ const ACCESS_MATRIX: &str = "
     public  GET    /feed/{collection}/digests             200+ 401  200   404   401     401     401    401
     public  GET    /feed/{collection}/objects             200+ 401  200   404   401     401     401    401
     public  GET    /feed/{collection}/schema              200  401  200   404   401     401     401    401
+    public  POST   /feed/{collection}/report              400  401  400   400   401     401     401    401
+    public  GET    /consumers                             403  401  403   403   401     401     401    401
     public  GET    /tenants                               200+ 401  200   200+  401     401     401    401
     public  POST   /hints                                 201+ 401  201   404   401     401     401    401
     public  GET    /hints                                 200+ 401  200   200   401     401     401    401
     public  DELETE /hints/{id}                            204  401  404   404   401     401     401    401
+    public  GET    /portal/session                        403  401  403   403   401     401     401    401
+    public  POST   /keys                                  403  401  403   403   401     401     401    401
+    public  GET    /keys                                  403  401  403   403   401     401     401    401
+    public  DELETE /keys/{id}                             403  401  403   403   401     401     401    401
     public  POST   /sources/{name}                        404  404  404   404   404     404     404    404
     private GET    /admin/sources                         401  401  401   401   401     401     401    200
     private POST   /admin/sources/{name}/resync             401 401 401   401   401     401     401    404
@@ -45,7 +51,9 @@ const ACCESS_MATRIX: &str = "
     private GET    /readyz                                200  200  200   200   200     200     200    200
     private GET    /metrics                               200  200  200   200   200     200     200    200
     private GET    /console                               200  200  200   200   200     200     200    200
-    private GET    /console/{file}                        200  200  200   200   200     200     200    200
+    private GET    /console/{directory}/{file}            200  200  200   200   200     200     200    200
+    public  GET    /portal                                200  200  200   200   200     200     200    200
+    public  GET    /portal/{directory}/{file}             200  200  200   200   200     200     200    200
     private GET    /admin/lanes                           401  401  401   401   401     401     401    200
     private POST   /ingest                                401  401  401   401   401     401     200    200
     private GET    /admin/collections                     401  401  401   401   401     401     401    200
@@ -68,6 +76,9 @@ const ACCESS_MATRIX: &str = "
     private GET    /admin/keys                            401  401  401   401   401     401     401    200
     private PATCH  /admin/keys/{id}                       401  401  401   401   401     401     401    400
     private DELETE /admin/keys/{id}                       401  401  401   401   401     401     401    404
+    private GET    /admin/whoami                          401  401  401   401   401     401     401    200
+    private GET    /admin/events                          401  401  401   401   401     401     401    200+
+    private POST   /admin/tenants/{tenant}/portal         401  401  401   401   401     401     401    201
     private GET    /admin/rejects                         401  401  401   401   401     401     401    200
     private GET    /admin/tenants                         401  401  401   401   401     401     401    200+
     private GET    /admin/tenants/{tenant}/feed           401  401  401   401   401     401     401    200+
@@ -83,6 +94,7 @@ const ACCESS_MATRIX: &str = "
     private PUT    /admin/tenants/{tenant}/feed/{collection}/state 401 401 401 401 401  401     401    400
     private DELETE /admin/tenants/{tenant}/feed/{collection} 401 401 401  401   401     401     401    202
     private DELETE /admin/tenants/{tenant}                401  401  401   401   401     401     401    202
+    private GET    /admin/consumers                       401  401  401   401   401     401     401    200
 ";
 
 /// Returns the credentials for each column of the matrix. A column for a tenant has a key, a JWT
@@ -120,7 +132,7 @@ fn credentials(auth: &AuthFixture) -> [Vec<String>; 8] {
 /// each call creates a new key, and the caller passes a new `hint`.
 fn path_for(acme: &Acme, pattern: &str, hint: &Value) -> String {
     let path = pattern.replace("{tenant}", "acme").replace("{collection}", "users");
-    let path = path.replace("{file}", "main.js").replace("{topic}", "control");
+    let path = path.replace("{directory}/{file}", "shared/dom.js").replace("{topic}", "control");
     let path = path.replace("{projection}", "basic");
     let id = match pattern.rsplit('/').nth(1) {
         Some("keys") => acme.create_key(json!({})).0,

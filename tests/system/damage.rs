@@ -67,11 +67,9 @@ fn a_gateway_detects_a_topic_that_was_recreated_while_it_was_offline() {
     assert_eq!(offline.replica().objects.len(), 50);
 }
 
-#[test]
-#[ignore = "needs Kafka; use tests/run"]
-fn a_feed_that_lost_a_record_is_quarantined_until_it_is_reloaded() {
-    let kafka = Kafka::shared();
-    let acme = Acme::on(kafka.node("ingest,gateway"));
+/// Gives acme three objects, and removes one from the topic. Returns the `round` that the object of each
+/// of the tenants 0 to 39 has afterwards.
+fn lose_a_record(kafka: &Kafka, acme: &Acme) -> u32 {
     let shorten = acme.admin(Method::PUT, "/collections/users?confirm=true");
     shorten.json(&json!({ "history": "0s" })).expect(200);
     kafka.compact_eagerly("feed.users", &[]);
@@ -99,6 +97,54 @@ fn a_feed_that_lost_a_record_is_quarantined_until_it_is_reloaded() {
         let records = kafka.records("feed.users");
         !records.iter().any(|record| record.key == tombstone.key && record.value.is_some())
     });
+    round
+}
+
+#[test]
+#[ignore = "needs Kafka; use tests/run"]
+fn a_fill_withholds_only_the_projection_of_a_feed_that_lost_a_record() {
+    let kafka = Kafka::shared();
+    let acme = Acme::on(kafka.node("ingest,gateway"));
+    lose_a_record(&kafka, &acme);
+    let fill = |name: &str| {
+        acme.put_collection("users", json!({ "projections": { name: { "include": ["/id"] } } }));
+        let path = format!("/collections/users/projections/{name}");
+        wait_until("the fill", || {
+            acme.admin(Method::GET, &path).expect(200).json()["loading"] == false
+        });
+        let (_, key) = acme.create_key(json!({ "projection": name }));
+        acme.feed(&key, "/users").expect(503);
+        let rejects = || acme.admin(Method::GET, "/rejects?tenant=acme").expect(200);
+        wait_until("the report", || rejects().text().contains(&format!("projection {name}:")));
+
+        // The records that compaction has removed from the other feeds were superseded.
+        let tenants = Vec::from_iter((0..40).map(|tenant: u32| tenant.to_string()));
+        let settings = json!({ "tenants": tenants, "projection": name });
+        let partner = acme.admin(Method::POST, "/keys").json(&settings).expect(201).json();
+        let list =
+            acme.public(Method::GET, "/tenants").bearer_auth(partner["key"].as_str().unwrap());
+        assert!(!list.expect(200).text().contains("loading"));
+        key
+    };
+    // The view still has the lost record, so the original feed shows no damage at first.
+    let before_wipe = fill("v1");
+    acme.wipe();
+    let after_wipe = fill("v2");
+
+    empty_feed(&acme);
+    acme.write(upserts(0..3, 0));
+    finish_loading(&acme);
+    for key in [before_wipe, after_wipe] {
+        assert_eq!(Replica::bootstrap(&acme, &key, "users").objects.len(), 3);
+    }
+}
+
+#[test]
+#[ignore = "needs Kafka; use tests/run"]
+fn a_feed_that_lost_a_record_is_quarantined_until_it_is_reloaded() {
+    let kafka = Kafka::shared();
+    let acme = Acme::on(kafka.node("ingest,gateway"));
+    let round = lose_a_record(&kafka, &acme);
 
     // The view still has the lost record, so the damage appears only once the view is rebuilt.
     assert_eq!(acme.metric("scrollgate_view_mismatched_feeds"), 0.0);

@@ -1,11 +1,21 @@
 //! A node whose disk is full must say so, and name the directory.
 
-use std::process::Command;
+use std::{
+    fs::{self, File},
+    io,
+    process::Command,
+    time::SystemTime,
+};
 
-use scrollgate_harness::{Call, Kafka, Node, Process, ProcessOutput, assert_mentions, serve};
+use scrollgate_harness::{
+    Call, Kafka, Node, Process, ProcessOutput, assert_mentions, serve, wait_until,
+};
 use tempfile::TempDir;
 
-use crate::acme::{Acme, upserts};
+use crate::{
+    acme::{Acme, upserts},
+    consumer_tracking::{many_consumers, wait_for_many},
+};
 
 /// Makes `serve` run on a new tmpfs with these mount options, which replaces its working directory.
 /// The mount is in its own user and mount namespaces, so it needs no privileges.
@@ -72,4 +82,25 @@ fn a_node_that_cannot_create_one_of_its_files_names_the_directory() {
         let data_dir = directory.path().join("scrollgate-data");
         assert_reports_full_disk(Process::run(&mut command), data_dir.to_str().unwrap());
     }
+}
+
+#[test]
+#[ignore = "needs user namespaces; use tests/run"]
+fn reads_do_not_stop_a_node_whose_disk_is_full_and_their_consumers_are_saved_later() {
+    let acme = Acme::on(Node::start(|serve| use_small_disk(serve, "size=16m")).ready());
+    let poll_all = many_consumers(&acme);
+    // The disk is mounted only in the node's namespace.
+    let filler = format!("/proc/{}/cwd/filler", acme.id());
+    io::copy(&mut io::repeat(0), &mut File::create(&filler).unwrap()).unwrap_err();
+
+    let started = SystemTime::now();
+    wait_until("saving to fail", || {
+        poll_all();
+        acme.metric("scrollgate_consumer_save_failures_total") > 1.0
+    });
+    assert_mentions(&acme.log(), "the disk is full");
+    poll_all();
+    fs::remove_file(filler).unwrap();
+    wait_for_many(&acme, started);
+    acme.write(upserts(0..1, 0));
 }

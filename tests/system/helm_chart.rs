@@ -7,7 +7,7 @@ use data_encoding::BASE64;
 use reqwest::Method;
 use scrollgate_harness::{
     ADMIN_TOKEN, Call, INGEST_TOKEN, Kubernetes, Node, Process, ProcessOutput, Replica,
-    SecuredBroker, assert_mentions, repository,
+    SecuredBroker, assert_mentions, repository, scrollgate,
 };
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -52,6 +52,7 @@ fn the_chart_passes_lint_and_rejects_invalid_values() {
         ("auth.jwt.issuer=me", "jwks_url"),
         ("terminationGracePeriodSeconds=20", "the drain"),
         ("gateway.shards=13", "kafka.lanes"),
+        ("scrub.maxAge=soon", "maxAge"),
         ("ingress.enabled=true", "ingress.host"),
         ("httpRoute.enabled=true", "parentRefs"),
         ("ingest.autoscaling.enabled=true,ingest.resources=null", "requests.cpu"),
@@ -106,6 +107,71 @@ fn the_chart_renders_the_documented_values_for_managed_kafka() {
 }
 
 #[test]
+#[ignore = "needs Helm and Prometheus; use tests/run"]
+fn the_scrub_jobs_alert_fires_unless_a_run_has_recently_succeeded() {
+    assert!(!render(REQUIRED_VALUES).success().contains("CronJob"));
+    let flags = "scrub.enabled=true,prometheusRule.enabled=true --show-only templates/scrub.yaml";
+    let manifests = render(&format!("{REQUIRED_VALUES},{flags} --namespace feeds")).success();
+    let directory = TempDir::new().unwrap();
+    fs::write(directory.path().join("rules"), manifests.rsplit_once("\nspec:\n").unwrap().1)
+        .unwrap();
+
+    // The CronJob is created at time 0, and the alert is evaluated two days later.
+    let case = |series: &[(&str, u32)], fires: bool| {
+        let series = series.iter().map(|(name, hours)| {
+            let labels = r#"{namespace="feeds",cronjob="scrollgate-scrub"}"#;
+            let values = format!("{}x600", hours * 3600);
+            json!({ "series": format!("kube_cronjob_{name}{labels}"), "values": values })
+        });
+        let expr = r#"count(ALERTS{alertstate="firing"}) or vector(0)"#;
+        let samples = json!([{ "labels": "{}", "value": u8::from(fires) }]);
+        json!({
+            "interval": "5m", "input_series": Vec::from_iter(series),
+            "promql_expr_test": [{ "expr": expr, "eval_time": "48h", "exp_samples": samples }],
+        })
+    };
+    let tests = [
+        case(&[("created", 0), ("status_last_successful_time", 24)], false),
+        case(&[("created", 0), ("status_last_successful_time", 10)], true),
+        case(&[("created", 0)], true),
+        case(&[], true),
+    ];
+    let file = json!({ "rule_files": ["rules"], "evaluation_interval": "5m", "tests": tests });
+    fs::write(directory.path().join("tests"), file.to_string()).unwrap();
+    let mut promtool = Command::new("promtool");
+    Process::run(promtool.args(["test", "rules", "tests"]).current_dir(&directory)).success();
+}
+
+#[test]
+#[ignore = "needs Helm; use tests/run"]
+fn the_chart_renders_operators_and_the_portals_settings() {
+    let values = "auth.operators.helpdesk.role=support,auth.operators.helpdesk.tokenKey=desk,\
+                  portal.color=#123,eventRetention=90d,ingress.enabled=true,ingress.host=feeds.test";
+    let manifests = render(&format!("{REQUIRED_VALUES},{values}")).success();
+    let variable = manifests.split_once("token_env = \"").unwrap().1.split('"').next().unwrap();
+    // Both the workers and the gateways get the token.
+    assert_eq!(manifests.matches(&format!("- name: {variable}\n")).count(), 2);
+    for line in [
+        "[operators.helpdesk]",
+        r#"role = "support""#,
+        r#"key: "desk""#,
+        r##"color = "#123""##,
+        r#"{name: SCROLLGATE_EVENT_RETENTION, value: "90d"}"#,
+        r#"{name: SCROLLGATE_PUBLIC_URL, value: "http://feeds.test"}"#,
+    ] {
+        assert_mentions(&manifests, line);
+    }
+    render(&format!("{REQUIRED_VALUES},auth.operators.ada.role=admin")).failure("tokenKey");
+}
+
+#[test]
+#[ignore = "needs Helm; use tests/run"]
+fn the_chart_passes_on_the_consumer_retention() {
+    let manifests = render(&format!("{REQUIRED_VALUES},consumerRetention=0s")).success();
+    assert_mentions(&manifests, r#"{name: SCROLLGATE_CONSUMER_RETENTION, value: "0s"}"#);
+}
+
+#[test]
 fn the_compose_file_runs_the_kafka_version_that_the_tests_use() {
     let read = |path| fs::read_to_string(repository().join(path)).unwrap();
     let compose = read("deploy/compose.yaml");
@@ -129,11 +195,10 @@ fn custom_resource_definition([group, kind]: [&str; 2]) -> Value {
     })
 }
 
-/// Runs a workload's pod as a local process, because the test cluster has no kubelet. The pod's
-/// volumes are written below `root`, its paths are rewritten to match, and it listens on free
-/// ports. Also checks that its probes succeed.
-fn run_pod(cluster: &Kubernetes, workload: &str, root: &Path) -> Node {
-    let pod = cluster.get(workload)["spec"]["template"]["spec"].take();
+/// Turns a command into a pod's container, because the test cluster has no kubelet. The pod's volumes
+/// are written below `root`, its paths are rewritten to match, and it listens on free ports. `command`
+/// must already have the subcommand.
+fn configure_as_pod(command: &mut Command, cluster: &Kubernetes, pod: &Value, root: &Path) {
     let list = |value: &Value| value.as_array().unwrap().clone();
     let text = |value: &Value| value.as_str().unwrap().to_owned();
     let relocate = |value: &Value| {
@@ -166,21 +231,26 @@ fn run_pod(cluster: &Kubernetes, workload: &str, root: &Path) -> Node {
             fs::write(format!("{directory}/{name}"), content(value)).unwrap();
         }
     }
-    let node = Node::start(|serve| {
-        assert_eq!(container["args"][0], "serve");
-        serve.env_clear().args(list(&container["args"])[1..].iter().map(relocate));
-        for variable in list(&container["env"]) {
-            let value = match variable["valueFrom"].get("secretKeyRef") {
-                Some(from) => decode(&secret(&from["name"])[text(&from["key"])]),
-                None => text(&variable["value"]),
-            };
-            serve.env(text(&variable["name"]), value);
-        }
-    })
-    .ready();
+    assert_eq!(container["args"][0].as_str(), command.get_args().next().unwrap().to_str());
+    command.env_clear().args(list(&container["args"])[1..].iter().map(relocate));
+    for variable in list(&container["env"]) {
+        let value = match variable["valueFrom"].get("secretKeyRef") {
+            Some(from) => decode(&secret(&from["name"])[text(&from["key"])]),
+            None => text(&variable["value"]),
+        };
+        command.env(text(&variable["name"]), value);
+    }
+}
+
+/// Runs a workload's pod as a local process, and checks that its probes succeed.
+fn run_pod(cluster: &Kubernetes, workload: &str, root: &Path) -> Node {
+    let pod = cluster.get(workload)["spec"]["template"]["spec"].take();
+    let node = Node::start(|serve| configure_as_pod(serve, cluster, &pod, root)).ready();
+    let container = &pod["containers"][0];
     for probe in ["livenessProbe", "readinessProbe"] {
         assert_eq!(container[probe]["httpGet"]["port"], "private");
-        node.private(Method::GET, &text(&container[probe]["httpGet"]["path"])).expect(200);
+        node.private(Method::GET, container[probe]["httpGet"]["path"].as_str().unwrap())
+            .expect(200);
     }
     node
 }
@@ -267,6 +337,17 @@ fn the_chart_installs_under_restricted_pod_security_and_its_pods_work() {
             .contains_key("7")
     );
     worker.public(Method::POST, "/sources/stripe").expect_problem(401, "unauthorized", "signature");
+
+    let erasure = r#"{"operation":"delete","object_id":7,"erase":true}"#;
+    worker.ingest("tenant=acme&collection=invoices", erasure).expect(200);
+    let job = cluster.get("cronjob/scrollgate-scrub")["spec"]["jobTemplate"]["spec"].take();
+    assert_eq!(job["template"]["metadata"]["labels"]["app.kubernetes.io/component"], "scrub");
+    assert!(!job.to_string().contains("scrollgate-tokens"));
+    let mut scrub = scrollgate();
+    let directory = root.path().join("scrub");
+    configure_as_pod(scrub.arg("scrub"), &cluster, &job["template"]["spec"], &directory);
+    assert_mentions(&Process::run(&mut scrub).success(), "invoices  records=1");
+
     let logs = worker.log() + &gateway.log();
     assert!(logs.lines().all(|line| !line.contains("WARN") || line.contains("stripe")), "{logs}");
 }

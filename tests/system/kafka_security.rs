@@ -13,7 +13,7 @@ use serde_json::json;
 use crate::acme::{Acme, upserts};
 
 /// Configures a command to authenticate as the user `scrollgate` with this SASL mechanism.
-fn configure_sasl(secured: &SecuredBroker, mechanism: &str, command: &mut Command) {
+pub fn configure_sasl(secured: &SecuredBroker, mechanism: &str, command: &mut Command) {
     let [authority, password] = ["tls.crt", "password"].map(|name| secured.file(name));
     let properties = format!(
         "security.protocol=SASL_SSL; sasl.mechanism={mechanism}; sasl.username=scrollgate;
@@ -43,7 +43,7 @@ fn create_documented_topics(kafka: &Kafka) {
         let words = row.split('`').skip(1).step_by(2).chain(["max.message.bytes=8388608"]);
         let settings: Vec<_> = words.clone().filter_map(|word| word.split_once('=')).collect();
         for topic in words.filter(|word| !word.contains('=')) {
-            let partitions = if topic == "control" { 1 } else { 4 };
+            let partitions = if ["control", "events"].contains(&topic) { 1 } else { 4 };
             kafka.create(&topic.replace("COLLECTION", "users"), partitions, &settings);
         }
     }

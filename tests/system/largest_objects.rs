@@ -1,17 +1,18 @@
 //! Every tool must take the largest objects that the server accepts. Those consist of line
 //! separators, which are served as escapes of up to three times their size.
 
-use std::{fs, process::Command};
+use std::fs;
 
 use scrollgate_client::Feed;
 use scrollgate_harness::{
-    Call, Database, Kafka, Mock, MockResponse, Node, Process, Replica, repository, scrollgate,
+    Call, Database, Kafka, Mock, MockResponse, Node, Process, Replica, scrollgate,
 };
 use serde_json::json;
 use tokio::runtime::Runtime;
 
 use crate::{
     acme::Acme,
+    conformance::driver::{Driver, Library},
     mirror_fixture::{MirrorFixture, differing_ids, on_both_databases},
 };
 
@@ -108,15 +109,14 @@ fn the_largest_objects_pass_through_tail_audit_reconcile_push_export_and_import(
 
 #[test]
 #[ignore = "needs Python and Node packages; use tests/run"]
-fn the_example_consumers_verify_the_largest_objects() {
+fn the_client_libraries_verify_the_largest_objects() {
     let acme = Acme::embedded();
     write_largest_objects(&acme);
-    for (program, file) in [("python3", "consumer.py"), ("node", "consumer.mjs")] {
-        let mut command = Command::new(program);
-        command.arg(repository().join("docs/consumers").join(file));
-        command.arg(acme.public_url() + "/feed/users");
-        let mut consumer =
-            Process::start(command.env("SCROLLGATE_KEY", &acme.key).env("no_proxy", "*"));
-        consumer.until("a checkpoint", |process| process.stdout().find("verified 3 objects"));
+    for library in [Library::Python, Library::TypeScript] {
+        let driver = Driver::start(library);
+        driver.call("client", json!({ "url": acme.public_url(), "key": acme.key }));
+        driver.call("replica", json!({ "feed": "users" }));
+        driver.run("sync");
+        assert_eq!(driver.run("objects")["users"].as_object().unwrap().len(), 3);
     }
 }

@@ -24,11 +24,22 @@ pub fn operations(node: &Node) -> Vec<(Method, String)> {
 #[test]
 fn every_documented_operation_exists_and_rejects_unknown_parameters() {
     let acme = Acme::embedded();
+    // A portal token may use every public route.
+    let portal = acme.admin(Method::POST, "/tenants/acme/portal").expect(201).json();
     for (method, path) in operations(&acme) {
         let path = format!("{}?surprise=1", path.replace(['{', '}'], ""));
-        let public_prefixes = ["/feed", "/hints", "/openapi", "/sources", "/tenants"];
+        let public_prefixes = [
+            "/consumers",
+            "/feed",
+            "/hints",
+            "/keys",
+            "/openapi",
+            "/portal",
+            "/sources",
+            "/tenants",
+        ];
         let request = if public_prefixes.iter().any(|prefix| path.starts_with(prefix)) {
-            acme.public(method, &path).bearer_auth(&acme.key)
+            acme.public(method, &path).bearer_auth(portal["token"].as_str().unwrap())
         } else {
             acme.private(method, &path).bearer_auth(ADMIN_TOKEN)
         };

@@ -1,13 +1,11 @@
 //! Streaming through a real nginx with its default settings, under a path prefix.
 
-use scrollgate_harness::{Call, ExternalServer, Node, client, wait_until};
+use scrollgate_harness::{Call, ExternalServer, client, wait_until};
 
 use crate::acme::{Acme, upserts};
 
-/// Starts an nginx that serves the node's two listeners under `/public` and `/private`.
-pub fn nginx_in_front_of(node: &Node) -> ExternalServer {
-    let public = node.public_url();
-    let private = node.private_url();
+/// Starts an nginx that serves the URLs of a node's two listeners under `/public` and `/private`.
+pub fn nginx_in_front_of(public: &str, private: &str) -> ExternalServer {
     ExternalServer::nginx(&format!(
         "location /public/ {{ proxy_pass {public}/; }} location /private/ {{ proxy_pass {private}/; }}"
     ))
@@ -19,7 +17,7 @@ pub fn nginx_in_front_of(node: &Node) -> ExternalServer {
 #[ignore = "needs nginx; use tests/run"]
 fn nginx_forwards_each_line_of_a_stream_without_buffering() {
     let acme = Acme::embedded();
-    let nginx = nginx_in_front_of(&acme);
+    let nginx = nginx_in_front_of(&acme.public_url(), &acme.private_url());
     let request =
         || client().get(format!("{}/public/feed/users", nginx.url)).bearer_auth(&acme.key);
     let mut stream = request().header("prefer", "stream").open();

@@ -3,11 +3,12 @@
 use std::fs;
 
 use reqwest::Method;
-use scrollgate_harness::{Call, Kafka, Mock, Node, Process, Signal, assert_mentions};
+use scrollgate_harness::{Call, Kafka, Mock, Node, Process, Signal, assert_mentions, wait_until};
 use serde_json::{Value, json};
 
 use crate::{
     acme::{Acme, delete, field_values},
+    shards::ShardedDeployment,
     sources::configure,
 };
 
@@ -233,4 +234,34 @@ fn the_configuration_file_takes_a_schema_as_a_table_or_as_json() {
     let mut serve = scrollgate_harness::serve();
     configure(serve.current_dir(&directory), "[collections.users]\nschema.type = 'text'");
     Process::run(&mut serve).failure("collections.users: the schema cannot be used");
+}
+
+#[test]
+#[ignore = "needs Kafka; use tests/run"]
+fn a_schema_is_checked_served_and_enforced_across_shards() {
+    let deployment = ShardedDeployment::start();
+    let [first, second] = &deployment.gateways;
+    first.put_collection("users", json!({ "schema": schema(), "schema_mode": "warn" }));
+    deployment.write(0, user(7, "gold"));
+    deployment.write(1, json!([user(7, "gold"), user(8, "pro")]));
+    for gateway in [first, second] {
+        let check = Process::run(&mut gateway.command(&["collection", "check", "users", "--json"]));
+        assert_eq!(check.code, Some(1), "{check:?}");
+        let report: Value = serde_json::from_str(&check.stdout).unwrap();
+        assert_eq!(report["checked"], 10);
+        assert_eq!(report["failures"].as_array().unwrap().len(), 9);
+        wait_until("both shards' warnings", || {
+            let rejects = gateway.admin(Method::GET, "/rejects").expect(200);
+            rejects.text().matches("schema_warning").count() == 2
+        });
+        for key in &deployment.keys {
+            assert_eq!(gateway.feed(key, "/users/schema").expect(200).json(), schema());
+        }
+    }
+    second.put_collection("users", json!({ "schema_mode": "enforce" }));
+    for tenant in ["21", "abc"] {
+        let request =
+            first.admin(Method::POST, &format!("/ingest?tenant={tenant}&collection=users"));
+        request.json(&user(9, "gold")).expect_problem(400, "invalid_request", "/plan");
+    }
 }

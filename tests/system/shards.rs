@@ -18,7 +18,7 @@ const TENANTS: [&str; 2] = ["21", "abc"];
 /// One worker and two gateways. Gateway n holds `TENANTS[n]`, whose key is `keys[n]`.
 pub struct ShardedDeployment {
     kafka: Kafka,
-    worker: Node,
+    pub worker: Node,
     pub gateways: [Node; 2],
     pub keys: [String; 2],
 }
@@ -80,6 +80,8 @@ fn every_gateway_serves_every_tenant() {
             "",
             "/users",
             "/users?limit=1",
+            "/users?since=2020-01-01T00:00:00%2B02:00&limit=1",
+            "/_all?since=2020-01-01T00:00:00+02:00",
             "/_all?format=json",
             "/users/digests",
             "/users/objects?id=1",

@@ -93,6 +93,7 @@ fn every_alert_links_to_its_entry_in_the_runbook() {
     let alerts = read_repository_file("deploy/monitoring/alerts.yaml");
     for alert in alerts.split("- alert: ").skip(1) {
         let name = alert.lines().next().unwrap();
+        assert_eq!(alerts.matches(&format!("- alert: {name}\n")).count(), 1, "{name} is repeated");
         assert_mentions(alert, &format!("runbook_url: docs/runbook.md#{}\n", name.to_lowercase()));
         assert_mentions(&read_repository_file("docs/runbook.md"), &format!("\n### {name}\n"));
     }
@@ -175,7 +176,9 @@ fn one_trace_follows_a_change_from_the_provider_to_its_hint() {
 fn json_logs_have_request_ids_and_no_urls() {
     let acme = Acme::on(
         Node::start(|serve| {
-            serve.arg("--log-format=json").env("SCROLLGATE_LOG", "info,scrollgate::requests=debug");
+            // An event names its tenant, which would hide a URL that does.
+            let filter = "info,scrollgate::requests=debug,scrollgate::events=off";
+            serve.arg("--log-format=json").env("SCROLLGATE_LOG", filter);
         })
         .ready(),
     );

@@ -90,9 +90,8 @@ impl Feed {
         route: &str,
         query: &[(&str, &str)],
     ) -> Result<(Vec<String>, Line), Error> {
-        let mut url = self.url.clone();
-        url.path_segments_mut().expect("an HTTP URL has a path").push(route);
-        url.query_pairs_mut().clear().extend_pairs(query);
+        let mut url = self.url_of(route);
+        url.query_pairs_mut().extend_pairs(query);
         let mut backoff = Backoff::new(self.retry_for);
         loop {
             let attempt = async {

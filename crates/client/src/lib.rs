@@ -3,11 +3,14 @@
 //! Create a [`Feed`] from a URL and a key. [`Feed::follow`] streams changes as they are committed,
 //! and [`Feed::catch_up`] reads up to the feed's current end. Both return [`Lines`], a stream of
 //! [`Line`]s. [`Feed::digests`] and [`Feed::objects`] help to find where a copy differs from its
-//! feed.
+//! feed. To start at a time instead of a cursor, use [`Feed::follow_since`] or
+//! [`Feed::catch_up_since`].
+//!
+//! A program that keeps a copy can tell the provider whether it is correct, with [`Feed::reporter`].
 //!
 //! With a partner key, [`Feed::tenants`] lists the tenants, and [`Feed::for_tenant`] chooses one.
 //!
-//! The crate needs a tokio runtime. It has no background task of its own, so a stream sends
+//! The crate needs a tokio runtime. Only a [`Reporter`] has a background task, so a stream sends
 //! requests only while it is polled.
 //!
 //! # Example
@@ -17,11 +20,12 @@
 //! ```no_run
 //! use std::collections::HashMap;
 //!
-//! use scrollgate_client::{Digest, Error, Event, Feed, Tally};
+//! use scrollgate_client::{Digest, Error, Event, Feed, Report, Tally};
 //!
 //! # async fn example() -> Result<(), Box<dyn std::error::Error>> {
 //! let feed = Feed::new("https://feeds.example.com/feed/customers", "sgk_…")?;
 //! let (mut digests, mut tally) = (HashMap::new(), Tally::default());
+//! let reporter = feed.reporter();
 //! let mut lines = feed.follow("");
 //! while let Some(line) = lines.next().await {
 //!     let line = match line {
@@ -34,7 +38,13 @@
 //!             tally.replace(digests.insert(change.object_id, digest), Some(digest));
 //!         }
 //!         Event::Delete { change } => tally.replace(digests.remove(&change.object_id), None),
-//!         Event::Checkpoint(expected) => assert_eq!(tally, expected),
+//!         Event::Checkpoint(expected) => {
+//!             reporter.record(Report::of_feed(&line.cursor, tally, expected));
+//!             if tally != expected {
+//!                 reporter.close().await;
+//!                 return Err("the copy is wrong".into());
+//!             }
+//!         }
 //!         _ => {}
 //!     }
 //!     // Save `line.cursor` together with the change, and pass it to `follow` next time.
@@ -61,18 +71,30 @@ mod compare;
 mod error;
 mod line;
 mod reader;
+mod report;
 mod response;
+mod schema;
 mod tenants;
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
-use reqwest::{Client, header::HeaderValue, redirect};
+use reqwest::{
+    Client, RequestBuilder,
+    header::{AUTHORIZATION, HeaderValue},
+    redirect,
+};
+use scrollgate_protocol::tenant_header;
+use tokio::sync::Semaphore;
 use url::Url;
+
+use reader::{Mode, Position};
 
 pub use compare::{Bucket, Digests};
 pub use error::{Error, Problem};
 pub use line::{Change, Event, Line};
 pub use reader::Lines;
+pub use report::{Report, Reporter};
+pub use response::parse_retry_after;
 pub use scrollgate_protocol::{Digest, Tally};
 pub use tenants::TenantCursor;
 
@@ -86,13 +108,15 @@ pub struct Feed {
     tenant: Option<String>,
     retry_for: Duration,
     idle_timeout: Duration,
+    /// Limits the reports in flight, so that a partner's many tenants need few connections.
+    report_permits: Arc<Semaphore>,
 }
 
 impl Feed {
     /// Creates a client without sending a request.
     ///
     /// `url` ends in `/feed/{collection}`, or in `/feed/_all` for the whole account. A `cursor`
-    /// parameter in the URL is ignored, and other parameters are kept.
+    /// parameter in the URL is ignored, `since` is refused, and other parameters are kept.
     pub fn new(url: &str, key: &str) -> Result<Self, Error> {
         let is_http = |url: &Url| ["http", "https"].contains(&url.scheme());
         let url = Url::parse(url).ok().filter(is_http);
@@ -100,6 +124,12 @@ impl Feed {
             url.ok_or(Error::Invalid("the feed's URL must start with https:// or http://"))?;
         let query: Vec<_> =
             url.query_pairs().into_owned().filter(|(name, _)| name != "cursor").collect();
+        if query.iter().any(|(name, _)| name == "since") {
+            return Err(Error::Invalid(
+                "remove `since` from the feed's URL; a copy can be verified only if it is read from \
+                 the beginning",
+            ));
+        }
         url.query_pairs_mut().clear().extend_pairs(query);
         url.path_segments_mut().expect("an HTTP URL has a path").pop_if_empty();
 
@@ -117,7 +147,15 @@ impl Feed {
         }
         let http = builder.build().map_err(|error| Error::unreachable(&error))?;
         let idle_timeout = 3 * scrollgate_protocol::limits::HEARTBEAT;
-        Ok(Self { http, url, authorization, tenant: None, retry_for: Duration::MAX, idle_timeout })
+        Ok(Self {
+            http,
+            url,
+            authorization,
+            tenant: None,
+            retry_for: Duration::MAX,
+            idle_timeout,
+            report_permits: Arc::new(Semaphore::new(report::MAX_CONCURRENT_REPORTS)),
+        })
     }
 
     /// Limits how long temporary failures are retried. The client returns the error as soon as its
@@ -152,17 +190,47 @@ impl Feed {
         feed
     }
 
+    /// Returns the URL of a route below the feed's, without a query.
+    fn url_of(&self, route: &str) -> Url {
+        let mut url = self.url.clone();
+        url.path_segments_mut().expect("an HTTP URL has a path").push(route);
+        url.set_query(None);
+        url
+    }
+
+    /// Adds the key and the chosen tenant to a request.
+    fn authorize(&self, request: RequestBuilder) -> RequestBuilder {
+        let request = request.header(AUTHORIZATION, &self.authorization);
+        match &self.tenant {
+            Some(tenant) => request.header(tenant_header::NAME, tenant_header::encode(tenant)),
+            None => request,
+        }
+    }
+
     /// Streams every line after `cursor`, including new changes as they are committed. The stream
     /// ends only after an error.
     ///
     /// Pass an empty cursor to start at the beginning of the feed, or `now` to start at its end.
     pub fn follow(&self, cursor: &str) -> Lines {
-        Lines::new(self, cursor, reader::Mode::Stream)
+        Lines::new(self, Position::After(cursor.into()), Mode::Stream)
     }
 
     /// Reads the lines after `cursor` in pages. The stream ends with the first checkpoint, which
     /// covers every change that was committed before this call.
     pub fn catch_up(&self, cursor: &str) -> Lines {
-        Lines::new(self, cursor, reader::Mode::Pages)
+        Lines::new(self, Position::After(cursor.into()), Mode::Pages)
+    }
+
+    /// Does the same as [`Self::follow`], from the first retained change at or after `time`, which
+    /// is in RFC 3339 format. If there is no such change, it starts at the end of the feed.
+    ///
+    /// Checkpoints still cover all of the feed's objects, so these lines alone do not add up to them.
+    pub fn follow_since(&self, time: &str) -> Lines {
+        Lines::new(self, Position::Since(time.into()), Mode::Stream)
+    }
+
+    /// Does the same as [`Self::catch_up`], but starts where [`Self::follow_since`] does.
+    pub fn catch_up_since(&self, time: &str) -> Lines {
+        Lines::new(self, Position::Since(time.into()), Mode::Pages)
     }
 }

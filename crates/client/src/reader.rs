@@ -18,12 +18,20 @@ pub enum Mode {
     Stream,
 }
 
+/// Where a request starts reading.
+pub enum Position {
+    /// After this cursor.
+    After(String),
+    /// At the first change at or after this time.
+    Since(String),
+}
+
 /// A stream of a feed's lines, in order. The stream ends after it has yielded an error.
-pub struct Lines(Pin<Box<dyn Stream<Item = Result<Line, Error>> + Send>>);
+pub struct Lines(stream::Peekable<stream::BoxStream<'static, Result<Line, Error>>>);
 
 impl Lines {
-    pub(crate) fn new(feed: &Feed, cursor: &str, mode: Mode) -> Self {
-        let reader = Reader { feed: feed.clone(), mode, cursor: cursor.into(), response: None };
+    pub(crate) fn new(feed: &Feed, position: Position, mode: Mode) -> Self {
+        let reader = Reader { feed: feed.clone(), mode, position, response: None };
         let lines = stream::unfold(Some(reader), async |reader| {
             let mut reader = reader?;
             let line = reader.next().await;
@@ -32,7 +40,7 @@ impl Lines {
                 .is_ok_and(|line| reader.mode == Mode::Stream || !line.is_checkpoint());
             Some((line, has_more.then_some(reader)))
         });
-        Self(Box::pin(lines.fuse()))
+        Self(lines.boxed().peekable())
     }
 
     /// Returns the next line, or `None` after the stream has ended.
@@ -40,6 +48,12 @@ impl Lines {
     /// This method is cancel safe: if the future is dropped before it completes, no line is lost.
     pub async fn next(&mut self) -> Option<Result<Line, Error>> {
         self.0.next().await
+    }
+
+    /// Waits until the next line or error has arrived, without consuming it. Use this to send the
+    /// requests of several streams at once. It is cancel safe too.
+    pub async fn prefetch(&mut self) {
+        Pin::new(&mut self.0).peek().await;
     }
 }
 
@@ -55,8 +69,8 @@ impl Stream for Lines {
 struct Reader {
     feed: Feed,
     mode: Mode,
-    /// The cursor of the last line that was returned. Each new request continues from it.
-    cursor: String,
+    /// Where the next request starts. It moves past each line that is returned.
+    position: Position,
     /// The response that is being read, or `None` if a new request is needed.
     response: Option<Response>,
 }
@@ -68,7 +82,7 @@ impl Reader {
         loop {
             match self.try_next().await {
                 Ok(line) => {
-                    self.cursor.clone_from(&line.cursor);
+                    self.position = Position::After(line.cursor.clone());
                     return Ok(line);
                 }
                 Err(error) => backoff.wait(error).await?,
@@ -92,7 +106,11 @@ impl Reader {
                 None => {}
             }
         }
-        let request = self.feed.http.get(self.feed.url.clone()).query(&[("cursor", &self.cursor)]);
+        let start = match &self.position {
+            Position::After(cursor) => ("cursor", cursor),
+            Position::Since(time) => ("since", time),
+        };
+        let request = self.feed.http.get(self.feed.url.clone()).query(&[start]);
         let request = match self.mode {
             Mode::Stream => request.header("prefer", "stream"),
             Mode::Pages => request,

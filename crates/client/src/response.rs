@@ -7,9 +7,9 @@ use bytes::BytesMut;
 use httpdate::parse_http_date;
 use reqwest::{
     RequestBuilder,
-    header::{AUTHORIZATION, CONTENT_TYPE, DATE, RETRY_AFTER},
+    header::{CONTENT_TYPE, DATE, RETRY_AFTER},
 };
-use scrollgate_protocol::{limits::MIB, line::Framing, tenant_header};
+use scrollgate_protocol::{limits::MIB, line::Framing};
 use tokio::time::timeout;
 
 use crate::{Error, Feed, Problem};
@@ -43,7 +43,7 @@ pub async fn with_timeout<T>(
 /// Parses a `Retry-After` header, which is a number of seconds or an HTTP date. A date is compared
 /// with the response's `Date` header if there is one, because this machine's clock may differ from
 /// the server's.
-fn parse_retry_after(value: &str, date: Option<&str>) -> Option<Duration> {
+pub fn parse_retry_after(value: &str, date: Option<&str>) -> Option<Duration> {
     if let Ok(seconds) = value.parse() {
         return Some(Duration::from_secs(seconds));
     }
@@ -57,7 +57,12 @@ pub async fn refusal(feed: &Feed, body: reqwest::Response) -> Error {
     let status = body.status().as_u16();
     let retry_after = header(RETRY_AFTER).and_then(|value| parse_retry_after(value, header(DATE)));
     let retry_after = retry_after.unwrap_or_default().min(MAX_RETRY_AFTER);
-    let problem = with_timeout(feed.idle_timeout, body.json()).await.unwrap_or_default();
+    let problem = match with_timeout(feed.idle_timeout, body.bytes()).await {
+        Ok(body) => serde_json::from_slice(&body).unwrap_or_default(),
+        // Only the body says whether a 410 is the gateway's, so a response that was cut is retried.
+        Err(error) if status == 410 => return error,
+        Err(_) => Problem::default(),
+    };
     let problem = Problem { status, retry_after, ..problem };
     // Check the gateway's error code rather than the status. A 410 from a proxy does not mean
     // that the cursor has expired, and must not make the caller discard its copy.
@@ -68,11 +73,7 @@ impl Response {
     /// Sends `request` with the feed's key. Fails unless the response has status 200 and an NDJSON
     /// body.
     pub async fn fetch(feed: &Feed, request: RequestBuilder) -> Result<Self, Error> {
-        let mut request = request.header(AUTHORIZATION, &feed.authorization);
-        if let Some(tenant) = &feed.tenant {
-            request = request.header(tenant_header::NAME, tenant_header::encode(tenant));
-        }
-        let body = with_timeout(feed.idle_timeout, request.send()).await?;
+        let body = with_timeout(feed.idle_timeout, feed.authorize(request).send()).await?;
         let header = |name| body.headers().get(name).and_then(|value| value.to_str().ok());
         let status = body.status().as_u16();
         let content_type = header(CONTENT_TYPE).unwrap_or_default();

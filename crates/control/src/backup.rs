@@ -58,7 +58,7 @@ impl ExportLine {
             collection.schema.is_some() || collection.private || !collection.projections.is_empty()
         };
         let needs_latest = collections.values().any(is_restricted)
-            || keys.iter().any(|active| active.grant.projection.is_some());
+            || keys.iter().any(|active| active.key.options.format_level() > 1);
         Self::Start { format: if needs_latest { FORMAT } else { 1 }, time: Timestamp::now() }
     }
 

@@ -22,8 +22,9 @@ pub struct Catalog {
     live: BTreeMap<CollectionName, Arc<Collection>>,
     /// The highest removed incarnation of each name. All lower incarnations count as removed too.
     removed: BTreeMap<CollectionName, Incarnation>,
-    /// The removed incarnations that were private from their creation to their removal.
-    pub(crate) removed_private: std::collections::BTreeSet<(CollectionName, Incarnation)>,
+    /// The last settings of each removed incarnation that was ever private or had a projection. They
+    /// keep its removal from affecting the credentials that could not see it.
+    pub(crate) last_settings: BTreeMap<(CollectionName, Incarnation), Arc<Collection>>,
 }
 
 impl Deref for Catalog {
@@ -47,10 +48,22 @@ impl Catalog {
             || (is_projected(incarnation) && self.live(name, original).is_some_and(is_retired))
     }
 
-    /// Returns whether a removed incarnation was always private. A credential that names no collections
-    /// has then never seen it, and must not notice its removal.
-    pub fn was_always_private(&self, name: &CollectionName, incarnation: Incarnation) -> bool {
-        self.removed_private.contains(&(name.clone(), incarnation))
+    /// Returns the settings of a live incarnation, or the last ones of a removed incarnation. A removed
+    /// one has none if it was never private and never had a projection.
+    pub fn settings(&self, name: &CollectionName, incarnation: Incarnation) -> Option<&Collection> {
+        let removed = || self.last_settings.get(&(name.clone(), incarnation));
+        self.live(name, incarnation).or_else(removed).map(Arc::as_ref)
+    }
+
+    /// Iterates over the results of [`Self::settings`], in no particular order.
+    pub fn all_settings(&self) -> impl Iterator<Item = &Collection> {
+        self.live.values().chain(self.last_settings.values()).map(Arc::as_ref)
+    }
+
+    /// Returns the newest incarnation of a name, live or removed, or 0 if it has had none.
+    pub fn last_incarnation(&self, name: &str) -> Incarnation {
+        let live = self.live.get(name).map(|collection| collection.incarnation);
+        live.or(self.removed.get(name).copied()).unwrap_or(0)
     }
 
     /// Does the same as [`Self::live`], but also accepts the incarnation of a current projection.
@@ -139,6 +152,10 @@ pub struct Collection {
     /// For each projection that has been removed or redefined, the last incarnation that was given up.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub retired_projections: BTreeMap<ProjectionName, Incarnation>,
+    /// For each projection, how often it has been removed, redefined, hidden or shown for the credentials
+    /// that name no collections. What happens while the collection is private does not count.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub public_projection_changes: BTreeMap<ProjectionName, u32>,
     /// The JSON Schema of the collection's objects. It needs format level 2.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub schema: Option<Schema>,
@@ -275,6 +292,7 @@ impl CollectionSettings {
             privacy_changes: 0,
             projections: BTreeMap::new(),
             retired_projections: BTreeMap::new(),
+            public_projection_changes: BTreeMap::new(),
             schema: None,
             schema_mode: SchemaMode::default(),
         });
@@ -286,6 +304,9 @@ impl CollectionSettings {
         {
             new.private = !new.private;
             new.privacy_changes += u32::from(old.is_some());
+        }
+        if let Some(old) = old {
+            new.count_public_projection_changes(old);
         }
         if old.is_none() || shortening != ShorteningPolicy::Skip {
             new.loading = self.loading.unwrap_or(new.loading);

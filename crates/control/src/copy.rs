@@ -105,6 +105,7 @@ impl RecordSink for ControlSink {
             key.grant.revoked.cancel();
         }
         old.partners.revoke_grants();
+        old.portal.revoke_grants();
         if std::mem::take(&mut copy.completeness) == Completeness::Complete {
             copy.last_complete = Some(old);
         }

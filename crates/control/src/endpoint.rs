@@ -1,10 +1,10 @@
 //! Hint endpoints: the URLs that are notified when a tenant's feeds change.
 
-use scrollgate_log::format::{Incarnation, is_projected};
+use scrollgate_log::format::{Incarnation, original_incarnation};
 use scrollgate_protocol::{CollectionName, Tenant, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use crate::{Catalog, Collection, CollectionScope, ProjectionName, Visibility};
+use crate::{Catalog, Collection, CollectionScope, PrivateAccess, ProjectionName, Visibility};
 
 /// A hint endpoint, as it is stored in the control topic and in exports.
 ///
@@ -49,26 +49,34 @@ impl EndpointOptions {
     /// Returns the incarnation of the collection's feeds whose changes cause a hint, or `None` if the
     /// endpoint does not cover the collection.
     pub fn incarnation_of(&self, collection: &Collection) -> Option<Incarnation> {
-        let Self { collections, projection, .. } = self;
-        Visibility { collections, projection: projection.as_ref(), sees_private: false }
-            .incarnation_of(collection)
-            .filter(|_| !(self.omits_private && collection.private))
+        self.incarnation_through(self.projection.as_ref(), collection)
     }
 
-    /// Returns whether the endpoint covered the feeds of a collection that has been removed. The removal
-    /// does not say which projections the collection had, so those are never covered.
-    pub fn covered_removed(
+    fn incarnation_through(
         &self,
-        catalog: &Catalog,
-        name: &CollectionName,
-        incarnation: Incarnation,
-    ) -> bool {
-        let is_named = self.collections.as_ref().map(|names| names.contains(name));
-        let sees_private = is_named.is_some() && !self.omits_private;
-        self.projection.is_none()
-            && !is_projected(incarnation)
-            && is_named != Some(false)
-            && (sees_private || !catalog.was_always_private(name, incarnation))
+        projection: Option<&ProjectionName>,
+        collection: &Collection,
+    ) -> Option<Incarnation> {
+        let private =
+            if self.omits_private { PrivateAccess::Never } else { PrivateAccess::IfNamed };
+        Visibility { collections: &self.collections, projection, private }
+            .incarnation_of(collection)
+    }
+
+    /// Returns whether a change to this incarnation's feeds causes a hint. That includes the feeds which
+    /// the endpoint covered until their collection or projection was removed.
+    pub fn watches(&self, catalog: &Catalog, name: &CollectionName, changed: Incarnation) -> bool {
+        let original = original_incarnation(changed);
+        let Some(collection) = catalog.settings(name, original) else {
+            return catalog.is_removed(name, original)
+                && (self.projection.is_none() && changed == original)
+                && self.collections.as_ref().is_none_or(|names| names.contains(name));
+        };
+        let removed_projection = || {
+            self.incarnation_through(None, collection)?;
+            collection.retired_projections.get(self.projection.as_ref()?).copied()
+        };
+        self.incarnation_of(collection).or_else(removed_projection) == Some(changed)
     }
 }
 

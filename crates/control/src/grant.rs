@@ -11,6 +11,17 @@ use crate::{Collection, ProjectionName, Visibility};
 /// A set of collections. `None` means all collections, including those that are created later.
 pub type CollectionScope = Option<BTreeSet<CollectionName>>;
 
+/// Which private collections a credential sees.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum PrivateAccess {
+    /// None, even if it names them.
+    Never,
+    /// Those that it names.
+    IfNamed,
+    /// All of them, as only the provider does.
+    Always,
+}
+
 /// What a credential may read, and until when.
 #[derive(Debug, Clone)]
 pub struct Grant {
@@ -21,8 +32,9 @@ pub struct Grant {
     pub history_from: Option<Timestamp>,
     /// If set, the credential reads this projection, of only the collections that define it.
     pub projection: Option<ProjectionName>,
-    /// Whether private collections can be read without being named. This is true only for the provider.
-    pub sees_private: bool,
+    pub private: PrivateAccess,
+    /// What the provider calls the holder of a JWT or a forward credential. It affects no permission.
+    pub holder: Option<String>,
     /// Cancelled when the credential is revoked.
     pub revoked: CancellationToken,
 }
@@ -36,7 +48,8 @@ impl Grant {
             expires_at: None,
             history_from: None,
             projection: None,
-            sees_private: false,
+            private: PrivateAccess::IfNamed,
+            holder: None,
             revoked: CancellationToken::new(),
         }
     }
@@ -50,9 +63,12 @@ impl Grant {
     /// Returns the incarnation of the feeds that the credential reads for the collection, or `None` if it
     /// may not see the collection.
     pub fn incarnation_of(&self, collection: &Collection) -> Option<Incarnation> {
-        let Self { collections, projection, sees_private, .. } = self;
-        Visibility { collections, projection: projection.as_ref(), sees_private: *sees_private }
-            .incarnation_of(collection)
+        self.visibility().incarnation_of(collection)
+    }
+
+    pub fn visibility(&self) -> Visibility<'_> {
+        let Self { collections, projection, private, .. } = self;
+        Visibility { collections, projection: projection.as_ref(), private: *private }
     }
 
     /// Returns whether the name is within `collections`. That is necessary for [`Self::sees`], but not

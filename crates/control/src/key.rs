@@ -8,7 +8,7 @@ use secrecy::SecretString;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use crate::{CollectionScope, Grant, ProjectionName, new_id};
+use crate::{CollectionScope, Grant, PrivateAccess, ProjectionName, new_id};
 
 /// The start of every key's secret. It lets secret scanners recognise a leaked key.
 const SECRET_PREFIX: &str = "sgk_";
@@ -38,12 +38,16 @@ pub struct KeyOptions {
     /// It needs format level 2.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub projection: Option<ProjectionName>,
+    /// Whether `collections` was chosen by a portal token that names none itself. Such a token loses
+    /// sight of a collection that becomes private, and so must its key. It needs format level 2.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub omits_private: bool,
 }
 
 impl KeyOptions {
     /// Returns the lowest format level at which every node enforces these options.
     pub fn format_level(&self) -> u8 {
-        if self.projection.is_some() { 2 } else { 1 }
+        if self.projection.is_some() || self.omits_private { 2 } else { 1 }
     }
 }
 
@@ -82,13 +86,14 @@ pub struct ActiveKey {
 
 impl From<Key> for ActiveKey {
     fn from(key: Key) -> Self {
-        let KeyOptions { collections, expires_at, history_from, projection, .. } =
+        let KeyOptions { collections, expires_at, history_from, projection, omits_private, .. } =
             key.options.clone();
         let grant = Grant {
             collections,
             expires_at,
             history_from,
             projection,
+            private: if omits_private { PrivateAccess::Never } else { PrivateAccess::IfNamed },
             ..Grant::unlimited(key.tenant.clone())
         };
         Self { key, grant: grant.into() }

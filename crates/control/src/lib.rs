@@ -10,6 +10,7 @@
 //! - [`Key`] is a credential that was issued to a tenant. [`Grant`] describes what a key, or any
 //!   other credential, may read.
 //! - [`PartnerKey`] is a key for a list of tenants.
+//! - [`PortalToken`] is a short-lived credential for the portal. It is signed, and not stored.
 //! - [`Endpoint`] is a URL to which a tenant's hints are sent.
 //! - [`backup::ExportLine`] is the format in which an export contains these types.
 //!
@@ -41,6 +42,7 @@ mod error;
 mod grant;
 mod key;
 mod partner;
+mod portal;
 mod projection;
 mod schema;
 mod state;
@@ -61,9 +63,10 @@ use copy::{ControlCopy, ControlSink};
 pub use deployment::LossPolicy;
 pub use endpoint::{Endpoint, EndpointId, EndpointOptions, HintBody};
 pub use error::Error;
-pub use grant::{CollectionScope, Grant};
+pub use grant::{CollectionScope, Grant, PrivateAccess};
 pub use key::{ActiveKey, Key, KeyOptions};
-pub use partner::PartnerKey;
+pub use partner::{PartnerKey, is_partner_id};
+pub use portal::{PortalOptions, PortalSession, PortalToken};
 pub use projection::{Projection, ProjectionName, Projector, StoredProjection, Visibility};
 pub use schema::SchemaMode;
 pub use scrollgate_schema::{MAX_SCHEMA_BYTES, Schema, Violation};
@@ -241,14 +244,17 @@ impl Control {
     }
 
     /// Removes a collection. The lane writers empty its feeds afterwards, in the background.
-    pub async fn remove_collection(
-        &self,
-        Collection { name, incarnation, private, privacy_changes, .. }: &Collection,
-    ) -> Result<(), Error> {
+    pub async fn remove_collection(&self, collection: &Collection) -> Result<(), Error> {
         let _guard = self.collection_change_lock.lock().await;
-        let was_private = *private && *privacy_changes == 0;
-        let removal =
-            ControlRecord::Removal { name: name.clone(), incarnation: *incarnation, was_private };
+        let Collection { name, incarnation, .. } = collection;
+        // The settings may have changed since the caller looked them up.
+        let catalog = self.catalog();
+        let current = catalog.settings(name, *incarnation).unwrap_or(collection);
+        let removal = ControlRecord::Removal {
+            name: name.clone(),
+            incarnation: *incarnation,
+            last_settings: current.last_settings().map(Arc::new),
+        };
         self.append(removal.to_record()).await?;
         // Without a history, compaction can remove the records as soon as they have tombstones.
         if let Err(error) = self.log.set_history(name, Duration::ZERO).await {
@@ -301,6 +307,17 @@ impl Control {
         Ok(state.keys.get(tenant).into_iter().flat_map(|keys| keys.values().cloned()).collect())
     }
 
+    /// Returns what a key or a partner key may read of the tenant, or `None` if it is unknown, expired or
+    /// revoked. Does not catch up.
+    pub fn valid_grant(&self, tenant: &Tenant, id: &str) -> Option<Arc<Grant>> {
+        let state = &self.copy.read().state;
+        let grant = match state.keys.get(tenant).and_then(|keys| keys.get(id)) {
+            Some(active) => Arc::clone(&active.grant),
+            None => state.partners.grant(id, tenant)?.into(),
+        };
+        grant.is_valid().then_some(grant)
+    }
+
     /// Returns the keys of all tenants that are not revoked, without catching up.
     pub fn all_keys(&self) -> Vec<Arc<ActiveKey>> {
         self.copy.read().state.keys_by_hash.values().cloned().collect()
@@ -318,11 +335,11 @@ impl Control {
         Ok(true)
     }
 
-    /// Revokes the tenant's keys and removes its endpoints. It also writes tombstones for the records
+    /// Ends the tenant's portal tokens, revokes its keys and removes its endpoints. It also writes tombstones for the records
     /// of its endpoints and of all keys that it ever had, so that compaction deletes them and the keys'
     /// labels. The revocations remain.
     pub async fn erase_tenant(&self, tenant: &Tenant) -> Result<(), Error> {
-        self.erase_from_partner_keys(tenant).await?;
+        self.record_erasure(tenant).await?;
         for active in self.keys(tenant).await? {
             self.revoke_key(tenant, &active.key.id).await?;
         }

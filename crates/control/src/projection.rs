@@ -5,6 +5,7 @@
 //! keys, checksum and epoch, and a replaced definition is cleaned up like a removed collection.
 
 mod document;
+mod fingerprint;
 mod projector;
 #[cfg(test)]
 mod tests;
@@ -18,7 +19,7 @@ use scrollgate_log::format::{Incarnation, projected_incarnation};
 use scrollgate_protocol::{CollectionName, limits::KIB};
 use serde::{Deserialize, Serialize};
 
-use crate::{Collection, CollectionScope};
+use crate::{Collection, CollectionScope, PrivateAccess};
 pub use projector::Projector;
 
 /// The maximum number of projections of one collection. Each one can add a record for every change.
@@ -75,8 +76,6 @@ pub struct StoredProjection {
     /// A random number. It tells two definitions apart that have the same incarnation, because the
     /// control topic was restored between them.
     pub token: u32,
-    /// The collection's `privacy_changes` when this was defined.
-    pub earlier_privacy_changes: u32,
     pub definition: Projection,
     #[serde(skip)]
     projector: OnceLock<Projector>,
@@ -107,18 +106,25 @@ pub struct Visibility<'a> {
     /// The collections that it names.
     pub collections: &'a CollectionScope,
     pub projection: Option<&'a ProjectionName>,
-    /// Whether it sees private collections without naming them, as only the provider does.
-    pub sees_private: bool,
+    pub private: PrivateAccess,
 }
 
 impl Visibility<'_> {
+    /// Returns whether a collection within the scope stays visible while it is private.
+    pub fn sees_private(self) -> bool {
+        match self.private {
+            PrivateAccess::Never => false,
+            PrivateAccess::IfNamed => self.collections.is_some(),
+            PrivateAccess::Always => true,
+        }
+    }
+
     /// Returns the incarnation of the feeds that are read for `collection`, or `None` if the collection
     /// is hidden: it is outside the scope, it is private, or it lacks the projection.
     pub fn incarnation_of(self, collection: &Collection) -> Option<Incarnation> {
-        let is_allowed = match self.collections {
-            Some(names) => names.contains(&collection.name),
-            None => self.sees_private || !collection.private,
-        };
+        let is_allowed =
+            self.collections.as_ref().is_none_or(|names| names.contains(&collection.name))
+                && (self.sees_private() || !collection.private);
         let incarnation = match self.projection {
             Some(name) => collection.projections.get(name)?.incarnation,
             None => collection.incarnation,
@@ -142,6 +148,42 @@ impl Collection {
     pub(crate) fn last_projected_incarnation(&self) -> Incarnation {
         let current = self.projections.values().map(|stored| stored.incarnation);
         current.chain(self.retired_projections.values().copied()).max().unwrap_or(0)
+    }
+
+    /// Updates `public_projection_changes` for the step from the settings `old` to these. A new projection
+    /// does not count, because its objects arrive as lines.
+    pub(crate) fn count_public_projection_changes(&mut self, old: &Self) {
+        for name in old.projections.keys() {
+            let reader = Visibility {
+                collections: &None,
+                projection: Some(name),
+                private: PrivateAccess::Never,
+            };
+            if reader.incarnation_of(old) != reader.incarnation_of(self) {
+                *self.public_projection_changes.entry(name.clone()).or_default() += 1;
+            }
+        }
+    }
+
+    /// Returns the settings to remember after the collection's removal, or `None` if they never hid it
+    /// from anyone or gave it a projection. The schema and the definitions are left out.
+    pub(crate) fn last_settings(&self) -> Option<Self> {
+        let without_definition = |stored: &StoredProjection| StoredProjection {
+            incarnation: stored.incarnation,
+            token: stored.token,
+            definition: Projection::default(),
+            projector: OnceLock::new(),
+        };
+        let projections = self.projections.iter();
+        let projections =
+            projections.map(|(name, stored)| (name.clone(), without_definition(stored).into()));
+        let was_restricted =
+            self.private || self.privacy_changes > 0 || self.last_projected_incarnation() > 0;
+        was_restricted.then(|| Self {
+            projections: projections.collect(),
+            schema: None,
+            ..self.clone()
+        })
     }
 
     /// Defines each projection in `changes`, or removes it if it has no definition. Then validates all
@@ -169,7 +211,6 @@ impl Collection {
             let stored = StoredProjection {
                 incarnation,
                 token: rand::random(),
-                earlier_privacy_changes: self.privacy_changes,
                 definition,
                 projector: OnceLock::new(),
             };

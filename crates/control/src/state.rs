@@ -6,16 +6,15 @@ use std::{
 };
 
 use foldhash::{HashMap, HashSet};
-
 use scrollgate_log::{
     Offset, Record,
     format::{self, Deployment, Incarnation},
 };
 use scrollgate_protocol::{CollectionName, Tenant};
-
 use serde::{Deserialize, Serialize};
 
 use crate::partner::{PartnerRecord, Partners};
+use crate::portal::{PortalState, SigningKey};
 use crate::{ActiveKey, Collection, Endpoint, EndpointId, Key, SharedCatalog};
 
 /// The value of a record in the control topic. Its JSON encoding is a stored format, which a
@@ -36,18 +35,19 @@ pub enum ControlRecord {
     Removal {
         name: CollectionName,
         incarnation: Incarnation,
-        /// Whether this incarnation was always private, which needs format level 2.
-        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-        was_private: bool,
+        /// Set if this incarnation was ever private or had a projection, which needs format level 2.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        last_settings: Option<Arc<Collection>>,
     },
     Partner(PartnerRecord),
+    PortalSigningKey(SigningKey),
 }
 
 impl ControlRecord {
     /// Encodes the record. Compaction keeps only the last record with each record key.
     pub fn to_record(&self) -> Record {
         let version = match self {
-            Self::Partner(_) => 2,
+            Self::Partner(_) | Self::PortalSigningKey(_) => 2,
             Self::Key(key) => key.options.format_level(),
             Self::Endpoint(endpoint) => endpoint.options.format_level(),
             _ => format::FIRST_VERSION,
@@ -67,6 +67,7 @@ impl ControlRecord {
             Self::Revocation { id, .. } => format!("revocation/{id}"),
             Self::Endpoint(endpoint) => endpoint.endpoint_id().to_record_key(),
             Self::Partner(record) => record.record_key(),
+            Self::PortalSigningKey(key) => format!("portal/{}", key.id),
         }
     }
 }
@@ -137,6 +138,7 @@ pub struct ControlState {
     /// The tenant and id of every revoked key.
     revoked_keys: HashSet<(Tenant, String)>,
     pub partners: Partners,
+    pub portal: PortalState,
     /// Each tenant's endpoints, live or not, in the order of their records in the log.
     pub endpoints: HashMap<Tenant, Vec<Arc<Endpoint>>>,
 }
@@ -154,12 +156,13 @@ impl ControlState {
 
     /// Returns records that add up to this copy's collections, keys and endpoints.
     pub fn to_records(&self) -> Vec<ControlRecord> {
-        let private = self.collections.removed_private.iter().map(|(name, number)| (name, *number));
-        let removals = BTreeSet::from_iter(self.collections.removals().chain(private));
+        let last_settings = &self.collections.last_settings;
+        let with_settings = last_settings.keys().map(|(name, number)| (name, *number));
+        let removals = BTreeSet::from_iter(self.collections.removals().chain(with_settings));
         let removals = removals.into_iter().map(|(name, incarnation)| ControlRecord::Removal {
             name: name.clone(),
             incarnation,
-            was_private: self.collections.was_always_private(name, incarnation),
+            last_settings: last_settings.get(&(name.clone(), incarnation)).cloned(),
         });
         let collections = self
             .collections
@@ -177,6 +180,7 @@ impl ControlState {
             .flatten()
             .map(|endpoint| ControlRecord::Endpoint(Endpoint::clone(endpoint)));
         let keys = keys.chain(self.partners.to_records().map(ControlRecord::Partner));
+        let keys = keys.chain(self.portal.to_records());
         removals.chain(collections).chain(revocations).chain(keys).chain(endpoints).collect()
     }
 
@@ -265,10 +269,10 @@ impl ControlState {
             ControlRecord::Collection(collection) => {
                 Arc::make_mut(&mut self.collections).put(collection)
             }
-            ControlRecord::Removal { name, incarnation, was_private } => {
+            ControlRecord::Removal { name, incarnation, last_settings } => {
                 let catalog = Arc::make_mut(&mut self.collections);
                 catalog.remove(&name, incarnation);
-                catalog.removed_private.extend(was_private.then_some((name, incarnation)));
+                catalog.last_settings.extend(last_settings.map(|last| ((name, incarnation), last)));
             }
             // A repeated record must neither restore a revoked key, nor replace the grant that
             // current requests are using.
@@ -285,7 +289,11 @@ impl ControlState {
                 }
                 self.revoked_keys.insert((tenant, id));
             }
-            ControlRecord::Partner(record) => self.partners.apply(record),
+            ControlRecord::Partner(record) => {
+                self.portal.apply_erasure(&record, &self.partners);
+                self.partners.apply(record);
+            }
+            ControlRecord::PortalSigningKey(key) => self.portal.add_signing_key(key),
             ControlRecord::Endpoint(mut endpoint) => {
                 // The first release did not store this flag, but the endpoint's key shows it.
                 let options = &mut endpoint.options;
@@ -323,6 +331,7 @@ mod tests {
             privacy_changes: 0,
             projections: BTreeMap::new(),
             retired_projections: BTreeMap::new(),
+            public_projection_changes: BTreeMap::new(),
             schema: None,
             schema_mode: crate::SchemaMode::Enforce,
         };
@@ -331,7 +340,7 @@ mod tests {
             collections: Some([collection.name.clone()].into()),
             expires_at: Some(Timestamp(2000)),
             history_from: Some(Timestamp(500)),
-            projection: None,
+            ..KeyOptions::default()
         };
         let created_at = Timestamp(1000);
         let key =
@@ -352,7 +361,7 @@ mod tests {
         };
         let revocation = ControlRecord::Revocation { tenant, id };
         let name = collection.name.clone();
-        let removal = ControlRecord::Removal { name, incarnation: 1, was_private: false };
+        let removal = ControlRecord::Removal { name, incarnation: 1, last_settings: None };
         [
             ControlRecord::Collection(collection),
             ControlRecord::Key(key),
@@ -386,12 +395,15 @@ mod tests {
 
     #[test]
     fn stored_format_of_a_private_collections_removal() {
-        let name = "users".parse().unwrap();
+        let [ControlRecord::Collection(collection), ..] = sample_records() else { unreachable!() };
+        let name = collection.name.clone();
+        let last_settings =
+            Collection { private: true, ..collection }.last_settings().map(Arc::new);
         let mut state = ControlState::default();
-        state.apply(ControlRecord::Removal { name, incarnation: 1, was_private: true });
+        state.apply(ControlRecord::Removal { name, incarnation: 1, last_settings });
         insta::assert_snapshot!(
             serde_json::to_string(&state.to_records()).unwrap(),
-            @r#"[{"kind":"removal","name":"users","incarnation":1,"was_private":true}]"#
+            @r#"[{"kind":"removal","name":"users","incarnation":1,"last_settings":{"name":"users","incarnation":1,"id_field":"id","history":"1h","tombstone_retention":"forever","loading":true,"private":true}}]"#
         );
     }
 

@@ -8,7 +8,7 @@
 use std::sync::Arc;
 
 use axum::{
-    Router,
+    Extension, Router,
     body::Bytes,
     extract::{Request, State},
     http::{
@@ -24,7 +24,7 @@ use scrollgate_web::{ForShard, Problem};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    Gateway, admin, feed,
+    Gateway, admin, consumers, feed,
     memory::one_chunk_at_a_time,
     metrics::METRICS,
     shards::{
@@ -36,6 +36,15 @@ use crate::{
 /// The number of read buffers that a relayed response can hold: the chunk that is being sent, the next
 /// chunk, and the buffer into which the connection reads.
 const BUFFERS_PER_RESPONSE: usize = 3;
+
+/// A response extension which says that another shard has produced the response.
+#[derive(Clone)]
+pub struct Relayed;
+
+/// A response extension with the body of a `POST` request that is to be forwarded. The handler supplies it,
+/// because it has already consumed the request.
+#[derive(Clone)]
+pub struct ForwardedBody(pub Bytes);
 
 impl Gateway {
     /// Attaches the gateway to `routes` as their state. In a sharded deployment, it also adds the
@@ -52,8 +61,8 @@ impl Gateway {
     /// Returns the routes under `/forwarded`, which other shards call on the private listener. The
     /// router is empty in a deployment without sharding.
     pub fn forwarded_routes(self: &Arc<Self>) -> Router {
-        let routes =
-            Router::from(feed::routes().merge(admin::routes())).merge(admin::shard_routes());
+        let routes = feed::routes().merge(consumers::portal_routes()).merge(admin::routes());
+        let routes = Router::from(routes).merge(admin::shard_routes());
         let routes = routes
             .with_state(Arc::clone(self))
             .route_layer(from_fn_with_state(Arc::clone(self), receive));
@@ -65,8 +74,8 @@ impl Gateway {
     }
 }
 
-/// Accepts a request from another shard if it is a `GET`, and if the sender agrees with this
-/// gateway about its shard number and the number of shards.
+/// Accepts a request from another shard if it is a `GET` or a consumer's report, and if the sender
+/// agrees with this gateway about its shard number and the number of shards.
 async fn receive(
     State(gateway): State<Arc<Gateway>>,
     mut request: Request,
@@ -74,8 +83,10 @@ async fn receive(
 ) -> Response {
     let shards = &gateway.shards.settings;
     let own = format!("{} of {}", shards.own, shards.count());
+    let path = request.uri().path();
+    let is_report = path.starts_with("/feed/") && path.ends_with("/report");
     if request.headers().get(SHARD_HEADER).is_none_or(|expected| *expected != *own)
-        || request.method() != "GET"
+        || !(request.method() == "GET" || is_report)
     {
         return Problem::retry_later(format_args!("this is shard {own}")).into_response();
     }
@@ -97,7 +108,8 @@ async fn forward(
     };
     METRICS.forwarded_requests.inc();
     let draining = gateway.draining.clone();
-    let call = gateway.shards.get(shard, request_target(&uri), &headers);
+    let body = response.extensions_mut().remove().map(|ForwardedBody(body)| body);
+    let call = gateway.shards.send(shard, request_target(&uri), &headers, body);
     let upstream = draining.run_until_cancelled(call).await;
     let upstream =
         upstream.ok_or_else(|| Problem::retry_later("this gateway is shutting down"))??;
@@ -158,5 +170,5 @@ fn relay(
             }
         },
     );
-    (status, headers, one_chunk_at_a_time(chunks, permit)).into_response()
+    (status, headers, Extension(Relayed), one_chunk_at_a_time(chunks, permit)).into_response()
 }

@@ -4,14 +4,15 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use axum::{
+    Extension,
     extract::State,
     http::{StatusCode, header::CACHE_CONTROL},
     response::{IntoResponse, Response},
 };
 use scrollgate_control::{self as control, EndpointId, EndpointOptions, HintBody, ProjectionName};
-use scrollgate_hints::{Attempt, DeliveryState, new_secret};
+use scrollgate_hints::{Attempt, DeliveryState, check_secret, new_secret};
 use scrollgate_protocol::{CollectionName, Tenant, Timestamp};
-use scrollgate_web::{Code, Json, NoParameters, Path, Problem, Query};
+use scrollgate_web::{Code, EventSubject, Json, NoParameters, Path, Problem, Query, TokenRole};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use utoipa_axum::{router::OpenApiRouter, routes};
@@ -48,6 +49,9 @@ struct NewEndpoint {
     /// The body of each hint. By default a hint has no body. With `json` the body is `{}`, for
     /// verifiers that insist on parsing JSON.
     body: Option<HintBody>,
+    /// Your own secret for signing the hints: `whsec_`, followed by 24 to 64 random bytes in padded
+    /// base64. By default a secret is generated.
+    secret: Option<String>,
     /// Sends hints only for changes to this projection. Only the provider can choose it. A tenant's endpoint
     /// has the projection of its credential.
     #[schema(value_type = Option<String>)]
@@ -121,9 +125,25 @@ struct EndpointList {
     hints: Vec<EndpointInfo>,
 }
 
+impl EndpointList {
+    /// Cuts each URL down to its origin, because its user name, path or query may be a secret.
+    fn hide_urls(&mut self) {
+        for EndpointInfo { url, .. } in &mut self.hints {
+            let origin = url::Url::parse(url).map(|url| url.origin().ascii_serialization());
+            *url = origin.unwrap_or_default() + "/…";
+        }
+    }
+}
+
+impl IntoResponse for EndpointList {
+    fn into_response(self) -> Response {
+        ([(CACHE_CONTROL, "no-store")], axum::Json(self)).into_response()
+    }
+}
+
 /// Converts an error for a tenant. An error from the log can name topics and brokers, so it is
 /// logged, and the tenant gets a general message instead.
-fn hide_log_details(error: control::Error) -> Problem {
+pub fn hide_log_details(error: control::Error) -> Problem {
     let control::Error::Log(error) = error else { return error.into() };
     tracing::warn!(%error, "a request failed");
     Problem::retry_later("the change could not be stored")
@@ -136,7 +156,7 @@ impl Gateway {
         let catalog = self.control.catalog();
         let named = endpoint.collections.iter().flatten().filter_map(|name| catalog.get(name));
         let mut private = named.filter(|collection| collection.private && !endpoint.omits_private);
-        let sees_private = access.sees_private || access.collections.is_some();
+        let sees_private = access.visibility().sees_private();
         access.covers(&endpoint.collections)
             && (access.projection.is_none() || access.projection == endpoint.projection)
             && (sees_private || private.next().is_none())
@@ -155,26 +175,37 @@ impl Gateway {
             return Err(Code::InvalidRequest
                 .because("only the provider can choose an endpoint's `projection`; omit it"));
         }
+        if let Some(secret) = &new.secret {
+            check_secret(secret).map_err(|reason| Code::InvalidRequest.because(reason))?;
+        }
+        let secret = new.secret.unwrap_or_else(new_secret);
         let url = self.hints.check_url(&new.url).await;
+        let collections = new.collections.or_else(|| access.collections.clone());
         let options = EndpointOptions {
             url: url.map_err(|reason| Code::InvalidRequest.because(reason))?,
             projection: new.projection.or_else(|| access.projection.clone()),
-            omits_private: new.collections.is_some()
-                && access.collections.is_none()
-                && !access.sees_private,
-            collections: new.collections.or_else(|| access.collections.clone()),
+            omits_private: collections.is_some() && !access.visibility().sees_private(),
+            collections,
             body: new.body.unwrap_or_default(),
             // An endpoint that was added with a key ends when the key expires or is revoked.
             key: access.key_id().map(Into::into),
         };
-        let added = self.control.add_endpoint(access.tenant.clone(), new_secret(), options).await;
+        let added = self.control.add_endpoint(access.tenant.clone(), secret, options).await;
         let added = added.map_err(hide_log_details)?;
+        if access.is_portal()
+            && let Err(problem) = self.recheck_portal_token(access).await
+        {
+            self.control.remove_endpoint(&added.endpoint_id()).await.map_err(hide_log_details)?;
+            return Err(problem);
+        }
+        let subject = Extension(EventSubject::target(&added.id));
         let body =
             EndpointInfo { secret: Some(added.secret.clone()), ..EndpointInfo::new(&added, None) };
-        Ok((StatusCode::CREATED, [(CACHE_CONTROL, "no-store")], axum::Json(body)).into_response())
+        Ok((StatusCode::CREATED, [(CACHE_CONTROL, "no-store")], subject, axum::Json(body))
+            .into_response())
     }
 
-    async fn list_hints(&self, access: &Access) -> Result<Response, Problem> {
+    async fn list_hints(&self, access: &Access) -> Result<EndpointList, Problem> {
         tokio::try_join!(self.control.catch_up(), self.hints.catch_up())?;
         let endpoints = self.control.endpoints(&access.tenant);
         let visible =
@@ -184,7 +215,7 @@ impl Gateway {
                 EndpointInfo::new(endpoint, self.hints.delivery_state(&endpoint.endpoint_id()))
             })
             .collect();
-        Ok(([(CACHE_CONTROL, "no-store")], axum::Json(EndpointList { hints })).into_response())
+        Ok(EndpointList { hints })
     }
 
     async fn remove_hint(&self, access: &Access, id: String) -> Result<StatusCode, Problem> {
@@ -243,7 +274,7 @@ async fn list_hints(
     State(gateway): State<Arc<Gateway>>,
     KeyAccess(access): KeyAccess,
     _: Query<NoParameters>,
-) -> Result<Response, Problem> {
+) -> Result<EndpointList, Problem> {
     gateway.list_hints(&access).await
 }
 
@@ -289,7 +320,8 @@ async fn add_hint_on_behalf(
     params(("tenant" = String, Path)),
     responses((
         status = 200, body = EndpointList,
-        description = "The tenant's endpoints, oldest first.",
+        description = "The tenant's endpoints, oldest first. The role `support` gets only the origin \
+                       of each URL.",
     )),
 )]
 async fn list_hints_on_behalf(
@@ -297,8 +329,13 @@ async fn list_hints_on_behalf(
     admin: Admin,
     Path(tenant): Path<Tenant>,
     _: Query<NoParameters>,
-) -> Result<Response, Problem> {
-    gateway.list_hints(&Access::on_behalf_of(tenant, admin)).await
+) -> Result<EndpointList, Problem> {
+    let role = admin.0.role;
+    let mut list = gateway.list_hints(&Access::on_behalf_of(tenant, admin)).await?;
+    if role != TokenRole::Admin {
+        list.hide_urls();
+    }
+    Ok(list)
 }
 
 /// Remove a tenant's hint endpoint

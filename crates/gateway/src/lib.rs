@@ -12,14 +12,15 @@
 //! # Tasks
 //!
 //! Handlers run on tokio's async workers, and move long reads of the view to blocking threads.
-//! [`Gateway::start`] also starts the hint senders, the indexer of the rejects topic and, if they
+//! [`Gateway::start`] also starts the hint senders, the indexers of rejects and events and, if they
 //! are configured, the periodic JWKS refresh and the clean-up of the rate limiter. A stream or long
 //! poll whose credential the forward endpoint accepted has a task that revalidates it.
 //!
 //! # Invariants
 //!
-//! - A gateway stores no reader's progress, so any gateway can continue from any cursor. Its data
-//!   directory holds only caches, and can be deleted at any time.
+//! - No read depends on a reader's stored progress, so any gateway can continue from any cursor. The
+//!   `consumers` module records positions only to list them. A gateway's data directory holds only
+//!   caches, and can be deleted at any time.
 //! - Every route that returns a tenant's feed goes through `feed/read_path.rs`, except
 //!   `/admin/export`, which reads all tenants.
 //! - A gateway never responds with 401, 404 or 410 merely because it lags behind the log. It
@@ -29,44 +30,53 @@
 mod access;
 mod admin;
 mod console;
+mod consumers;
 mod feed;
 mod forwarding;
 mod hints;
 mod memory;
 mod metrics;
+mod portal;
 mod quotas;
-mod reject_index;
 mod shards;
+mod time_index;
 
 use std::{
     path::PathBuf,
     sync::{Arc, LazyLock},
+    time::Duration,
 };
 
 use ipnet::IpNet;
 use scrollgate_control::{Catalog, Collection, Control};
 use scrollgate_hints::Hints;
-use scrollgate_log::{Error, NotCaughtUp, ReadBarrier};
+use scrollgate_log::{Error, NotCaughtUp, REJECTS_RETENTION, ReadBarrier, Topic};
 use scrollgate_protocol::Tenant;
 use scrollgate_runtime::TaskGroup;
 use scrollgate_services::Services;
 use scrollgate_view::View;
-use scrollgate_web::{Code, Problem, Tokens};
+use scrollgate_web::{Code, Problem};
 use tokio_util::sync::CancellationToken;
 use utoipa_axum::router::OpenApiRouter;
 
-pub use crate::{access::AuthSettings, admin::routes as admin_routes, shards::ShardSettings};
+pub use crate::{
+    access::AuthSettings,
+    admin::{EXPORT_ACTION, routes as admin_routes, with_tenant_alias},
+    console::{console_routes, portal_page_routes},
+    forwarding::Relayed,
+    portal::{PortalSettings, PublicUrl},
+    shards::{FORWARDED_PATH_PREFIX, ShardSettings},
+};
 use crate::{
     access::{Access, Authenticator},
+    consumers::ConsumerTracker,
     quotas::Quotas,
-    reject_index::RejectIndex,
     shards::Shards,
+    time_index::TimeIndex,
 };
 
 /// The configuration of a [`Gateway`].
 pub struct GatewaySettings {
-    /// The provider's tokens. The admin routes require the admin token.
-    pub tokens: Arc<Tokens>,
     pub auth: AuthSettings,
     /// The number of requests that each tenant may send per second, or 0 for no limit.
     pub requests_per_second: u32,
@@ -77,6 +87,16 @@ pub struct GatewaySettings {
     pub shards: ShardSettings,
     /// Where the local index of the rejects topic is stored. It is rebuilt at every start.
     pub rejects_directory: PathBuf,
+    /// The same for the events topic.
+    pub events_directory: PathBuf,
+    /// For how long events are listed.
+    pub event_retention: Duration,
+    /// Where the local index of the consumers topic is stored.
+    pub consumers_directory: PathBuf,
+    /// For how long a consumer is listed after its last read. Zero turns the tracking off.
+    pub consumer_retention: Duration,
+    pub public_url: PublicUrl,
+    pub portal: PortalSettings,
 }
 
 /// The state that all of a gateway's routes share.
@@ -84,11 +104,15 @@ pub struct Gateway {
     services: Services,
     control: Arc<Control>,
     view: Arc<View>,
-    tokens: Arc<Tokens>,
     authenticator: Authenticator,
     quotas: Quotas,
     hints: Arc<Hints>,
-    rejects: RejectIndex,
+    /// `None` if consumers are not tracked.
+    consumers: Option<Arc<ConsumerTracker>>,
+    rejects: TimeIndex,
+    events: TimeIndex,
+    public_url: PublicUrl,
+    portal: PortalSettings,
     shards: Shards,
     /// Cancelled when the node begins to shut down.
     draining: CancellationToken,
@@ -96,7 +120,7 @@ pub struct Gateway {
 
 /// Returns the routes that tenants call on the public listener.
 pub fn tenant_routes() -> OpenApiRouter<Arc<Gateway>> {
-    feed::routes().merge(hints::routes())
+    feed::routes().merge(hints::routes()).merge(portal::routes()).merge(consumers::portal_routes())
 }
 
 impl Gateway {
@@ -120,12 +144,35 @@ impl Gateway {
                 (settings.shards.own, settings.shards.count()),
                 tasks,
             )?,
-            rejects: RejectIndex::start(&log, &settings.rejects_directory, tasks)?,
+            consumers: ConsumerTracker::start(
+                services,
+                &settings.shards,
+                settings.consumer_retention,
+                &settings.consumers_directory,
+                tasks,
+            )?,
+            rejects: TimeIndex::start(
+                &log,
+                &Topic::Rejects,
+                REJECTS_RETENTION,
+                admin::index_reject,
+                &settings.rejects_directory,
+                tasks,
+            )?,
+            events: TimeIndex::start(
+                &log,
+                &Topic::Events,
+                settings.event_retention,
+                admin::index_event,
+                &settings.events_directory,
+                tasks,
+            )?,
             authenticator: Authenticator::start(&control, settings.auth, tasks)
                 .map_err(|error| Error::unavailable("set up TLS", error))?,
             shards: Shards::new(settings.shards)
                 .map_err(|error| Error::unavailable("set up TLS", error))?,
-            tokens: settings.tokens,
+            public_url: settings.public_url,
+            portal: settings.portal,
             services: services.clone(),
             control,
             view,

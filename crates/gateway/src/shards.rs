@@ -45,6 +45,8 @@ const FORWARDED_HEADERS: [&str; 7] = [
 ];
 /// How long to wait for another shard's response headers, in addition to a long poll's own wait.
 const RESPONSE_TIMEOUT: Duration = Duration::from_secs(12);
+/// How long to wait for another shard's part of a status report.
+const STATUS_TIMEOUT: Duration = Duration::from_secs(3);
 /// How long another shard may pause within a response body. It must exceed the interval between a
 /// stream's heartbeats (15 s).
 const READ_TIMEOUT: Duration = Duration::from_secs(75);
@@ -185,8 +187,20 @@ impl Shards {
         target: &str,
         headers: &HeaderMap,
     ) -> Result<Response<ShardBody>, Problem> {
+        self.send(shard, target, headers, None).await
+    }
+
+    /// Does the same as [`Self::get`], but sends a `POST` request if there is a `body`.
+    pub async fn send(
+        &self,
+        shard: u32,
+        target: &str,
+        headers: &HeaderMap,
+        body: Option<Bytes>,
+    ) -> Result<Response<ShardBody>, Problem> {
         let base = self.settings.urls[shard as usize].as_str().trim_end_matches('/');
-        let mut request = Request::get(format!("{base}{FORWARDED_PATH_PREFIX}{target}"));
+        let url = format!("{base}{FORWARDED_PATH_PREFIX}{target}");
+        let mut request = if body.is_some() { Request::post(url) } else { Request::get(url) };
         for (name, value) in
             headers.iter().filter(|(name, _)| FORWARDED_HEADERS.contains(&name.as_str()))
         {
@@ -194,7 +208,7 @@ impl Shards {
         }
         let request = request.header(SHARD_HEADER, format!("{shard} of {}", self.settings.count()));
         let request = request
-            .body(Body::empty())
+            .body(body.map_or_else(Body::empty, Body::from))
             .map_err(|error| shard_unreachable(shard, &root_cause(&error)))?;
         let (http, read_buffer_bytes) = if target.len() <= MAX_SHORT_TARGET_BYTES {
             (&self.http, READ_BUFFER_BYTES)
@@ -228,20 +242,38 @@ impl Shards {
         target: &str,
         headers: &HeaderMap,
     ) -> Vec<Result<ShardResponse<T>, Problem>> {
-        let get_json = async |shard| {
-            let response = self.get(shard, target, headers).await?;
-            let has_more = response.headers().contains_key(LINK);
-            if !response.status().is_success() {
-                return Err(shard_unreachable(
-                    shard,
-                    &format!("it answered {}", response.status()),
-                ));
-            }
-            let body = response.into_body().json().await;
-            let body = body.map_err(|error| shard_unreachable(shard, &root_cause(&*error)))?;
-            Ok(ShardResponse { body, has_more })
+        join_all(self.others(origin).map(|shard| self.get_json(shard, target, headers))).await
+    }
+
+    /// Does the same as [`Self::get_json_from_others`] for a status report, which must not wait for a
+    /// shard that is frozen. Returns the number and the report of each shard that answers promptly.
+    pub async fn get_status_from_others<T: DeserializeOwned>(
+        &self,
+        origin: RequestOrigin,
+        target: &str,
+        headers: &HeaderMap,
+    ) -> Vec<(u32, T)> {
+        let get_status = async |shard| {
+            let response = timeout(STATUS_TIMEOUT, self.get_json(shard, target, headers)).await;
+            Some((shard, response.ok()?.ok()?.body))
         };
-        join_all(self.others(origin).map(get_json)).await
+        join_all(self.others(origin).map(get_status)).await.into_iter().flatten().collect()
+    }
+
+    async fn get_json<T: DeserializeOwned>(
+        &self,
+        shard: u32,
+        target: &str,
+        headers: &HeaderMap,
+    ) -> Result<ShardResponse<T>, Problem> {
+        let response = self.get(shard, target, headers).await?;
+        let has_more = response.headers().contains_key(LINK);
+        if !response.status().is_success() {
+            return Err(shard_unreachable(shard, &format!("it answered {}", response.status())));
+        }
+        let body = response.into_body().json().await;
+        let body = body.map_err(|error| shard_unreachable(shard, &root_cause(&*error)))?;
+        Ok(ShardResponse { body, has_more })
     }
 }
 

@@ -53,6 +53,7 @@ impl Dispatcher {
                 Ok(()) = assignment.changed() => self.apply_assignment(&assignment, tasks).await,
                 changed_feeds = view.changed_feeds().recv() => {
                     for (feed, trace) in &changed_feeds {
+                        self.wait_for_settings(feed).await;
                         self.enqueue_for_feed(feed, trace.as_deref());
                     }
                 }
@@ -112,21 +113,26 @@ impl Dispatcher {
         self.senders.get(&self.hints.services.view.lane_of(tenant))
     }
 
+    /// Catches up with the control topic if the view is ahead of it. Without the feed's settings, a hint
+    /// could name a private collection, or be lost.
+    async fn wait_for_settings(&self, ChangedFeed { feed, incarnation }: &ChangedFeed) {
+        let control = &self.hints.services.control;
+        if incarnation.is_some_and(|number| !control.catalog().knows(&feed.collection, number)) {
+            while control.catch_up().await.is_err() {
+                sleep(Duration::from_millis(100)).await;
+            }
+        }
+    }
+
     /// Enqueues a hint for each of the tenant's endpoints that covers the changed feed.
     fn enqueue_for_feed(&self, changed: &ChangedFeed, trace: Option<&str>) {
         let Feed { tenant, collection } = &changed.feed;
         let Some(sender) = self.sender_for(tenant) else { return };
         let endpoints = self.hints.services.control.hint_recipients(tenant);
         let catalog = self.hints.services.control.catalog();
-        let is_affected = |Endpoint { options, .. }: &Endpoint| match catalog.get(collection) {
-            Some(settings) => {
-                let watched = options.incarnation_of(settings);
-                watched
-                    .is_some_and(|watched| changed.incarnation.is_none_or(|only| only == watched))
-            }
-            None => changed
-                .incarnation
-                .is_some_and(|removed| options.covered_removed(&catalog, collection, removed)),
+        let is_affected = |endpoint: &Endpoint| match changed.incarnation {
+            Some(incarnation) => endpoint.options.watches(&catalog, collection, incarnation),
+            None => catalog.get(collection).is_some_and(|settings| endpoint.covers(settings)),
         };
         for endpoint in endpoints.iter().filter(|endpoint| is_affected(endpoint)) {
             sender.enqueue(endpoint.endpoint_id(), [collection.clone()].into(), trace);

@@ -29,6 +29,7 @@ mod dns;
 mod metrics;
 mod outcomes;
 mod request;
+mod secret;
 mod sender;
 mod shared;
 
@@ -47,7 +48,7 @@ use addresses::AddressFilter;
 use outcomes::DeliveryStates;
 pub use outcomes::{Attempt, DeliveryState};
 use request::HintClient;
-pub use request::new_secret;
+pub use secret::{check_secret, new_secret};
 
 /// The hint service of one gateway.
 pub struct Hints {

@@ -15,9 +15,8 @@ use scrollgate_runtime::{BoxError, root_cause};
 use sha2::Sha256;
 use tokio::sync::Semaphore;
 
-use crate::{Attempt, addresses::AddressFilter};
+use crate::{Attempt, addresses::AddressFilter, secret::signing_key};
 
-const SECRET_PREFIX: &str = "whsec_";
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 /// Idle connections are closed quickly, so only an endpoint that gets frequent hints keeps one.
 const IDLE_CONNECTION_TIMEOUT: Duration = Duration::from_secs(3);
@@ -25,11 +24,6 @@ const IDLE_CONNECTION_TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_HEALTHY_ATTEMPTS: usize = 4096;
 /// The limit on concurrent attempts in [`AttemptPool::Unhealthy`].
 const MAX_UNHEALTHY_ATTEMPTS: usize = 1024;
-
-/// Generates the signing secret for a new endpoint, in the format of Standard Webhooks.
-pub fn new_secret() -> String {
-    format!("{SECRET_PREFIX}{}", BASE64.encode(&rand::random::<[u8; 24]>()))
-}
 
 /// The contents of one hint.
 pub struct Hint {
@@ -144,7 +138,7 @@ fn retry_after(headers: &HeaderMap) -> Option<Duration> {
 
 /// Returns the value of the `webhook-signature` header.
 fn sign(secret: &str, id: &str, seconds: u64, body: &str) -> Result<String, BoxError> {
-    let key = BASE64.decode(secret.trim_start_matches(SECRET_PREFIX).as_bytes())?;
+    let key = signing_key(secret)?;
     let mac = Hmac::<Sha256>::new_from_slice(&key)?.chain_update(format!("{id}.{seconds}.{body}"));
     Ok(format!("v1,{}", BASE64.encode(&mac.finalize().into_bytes())))
 }

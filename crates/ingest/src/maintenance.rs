@@ -74,8 +74,7 @@ async fn measure_backlog(services: &Services) -> Result<(), BoxError> {
         if let Ok(end) = end
             && services.view.status(lane).borrow().settled
         {
-            let backlog =
-                end.saturating_sub(last_decided(services, lane).map_or(0, |last| last + 1));
+            let backlog = services.view.status(lane).borrow().backlog(end);
             METRICS.backlog.with_label_values(&[lane.to_string()]).set(backlog.cast_signed());
         }
     }

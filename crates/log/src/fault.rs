@@ -64,6 +64,9 @@ impl TopicFault {
     /// Returns what the operator should do.
     pub fn fix(&self) -> String {
         match (&self.kind, &self.topic) {
+            (FaultKind::Missing, Topic::Events | Topic::Consumers) => {
+                "create it as docs/kafka.md describes, or allow scrollgate to create topics".into()
+            }
             (FaultKind::Missing, _) => "restart one node, which creates it again".into(),
             (FaultKind::TooFewPartitions { needed, .. }, _) => {
                 format!("raise its number of partitions to {needed}")

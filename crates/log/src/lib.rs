@@ -66,7 +66,7 @@ pub use freshness::{FreshnessTracker, NotCaughtUp, ReadBarrier, with_freshness_t
 use hanging::TransactionResult;
 pub use record::{Entry, Offset, Record};
 pub use tailer::{RecordSink, TopicTailer};
-pub use topic::{Lane, Partition, REJECTS_RETENTION, Topic, lane_of};
+pub use topic::{DEFAULT_EVENT_RETENTION, Lane, Partition, REJECTS_RETENTION, Topic, lane_of};
 
 /// The result of one [`Reader::poll`].
 #[derive(Debug, Default)]
@@ -189,6 +189,15 @@ pub trait Log: Send + Sync {
     /// Readers skip probe records.
     async fn probe(&self, partition: &Partition) -> Result<Offset>;
 
+    /// Creates a topic that a deployment can run without, or validates the existing one. Fails with
+    /// [`Error::BadTopic`] if it could lose records or lacks partitions. From then on,
+    /// [`Self::check_topics`] includes the topic.
+    ///
+    /// The default implementation suits a log that creates a partition with its first write.
+    async fn ensure_topic(&self, _topic: &Topic) -> Result<()> {
+        Ok(())
+    }
+
     /// Creates a collection's feed topic or validates the existing one, and ensures that compaction
     /// keeps every record for at least `history`. A longer history is left unchanged.
     ///
@@ -205,6 +214,12 @@ pub trait Log: Send + Sync {
     async fn compact(&self, _collection: &CollectionName, _history: Duration) -> Result<()> {
         Ok(())
     }
+
+    /// Makes the events topic keep its records for `retention`. With `None` it keeps them for
+    /// [`DEFAULT_EVENT_RETENTION`], or for longer if a Kafka topic is already set to that.
+    ///
+    /// The embedded log removes expired events only when this method is called.
+    async fn retain_events(&self, retention: Option<Duration>) -> Result<()>;
 
     /// Removes a lane's inbox records below `offset`. The inbox has no retention limit, so this is
     /// the only way in which decided records are removed.
@@ -235,6 +250,10 @@ pub trait Log: Send + Sync {
     /// [`Self::take_over_lane`] fences the previous owner. The embedded log assigns every lane to
     /// its one process.
     fn join_group(&self, group: ConsumerGroup, tasks: &TaskGroup) -> Result<Assignment>;
+
+    /// Returns the number of processes in `group`. One that has died is counted until its session
+    /// times out.
+    async fn count_members(&self, group: ConsumerGroup) -> Result<usize>;
 }
 
 /// Read access to an existing log, for a tool that must not create topics or write records.

@@ -7,9 +7,11 @@ use scrollgate_protocol::{CollectionName, Tenant};
 /// The index of a lane, or a number of lanes.
 ///
 /// A lane is a fixed subset of the tenants, and has one writer at a time. Lane *n* uses partition
-/// *n* of every topic except the control topic.
+/// *n* of every topic except the control and events topics.
 pub type Lane = u32;
 
+/// How long the events topic keeps a record, unless the operator has chosen otherwise.
+pub const DEFAULT_EVENT_RETENTION: Duration = Duration::from_hours(365 * 24);
 /// How long the rejects topic keeps a record.
 pub const REJECTS_RETENTION: Duration = Duration::from_hours(30 * 24);
 /// How long the receipts topic keeps a record. This is far longer than a request waits for one.
@@ -37,6 +39,11 @@ pub enum Topic {
     /// The delivery state of hint endpoints, and the progress and status of sources. A new owner
     /// continues from these records.
     State,
+    /// What operators and the portal's users have done. This topic has a single partition.
+    Events,
+    /// The position of each consumer, and whether its copy is correct. Only gateways use this topic, and
+    /// no feed depends on it.
+    Consumers,
     /// The applied changes and the horizons of all tenants' feeds in one collection.
     Feed(CollectionName),
     /// Another system's topic, which a source reads. The name is used without the deployment's
@@ -67,7 +74,7 @@ impl Topic {
 
     /// Returns all of the topic's partitions in a log that has `lanes` lanes.
     pub fn partitions(&self, lanes: Lane) -> Vec<Partition> {
-        let count = if *self == Self::Control { 1 } else { lanes };
+        let count = if matches!(self, Self::Control | Self::Events) { 1 } else { lanes };
         (0..count).map(|lane| self.partition(lane)).collect()
     }
 
@@ -76,7 +83,8 @@ impl Topic {
             Self::Inbox | Self::External(_) => Cleanup::WhenTrimmed,
             Self::Receipts => Cleanup::After(RECEIPTS_RETENTION),
             Self::Rejects => Cleanup::After(REJECTS_RETENTION),
-            Self::Positions | Self::Control | Self::State | Self::Feed(_) => {
+            Self::Events => Cleanup::After(DEFAULT_EVENT_RETENTION),
+            Self::Positions | Self::Control | Self::State | Self::Consumers | Self::Feed(_) => {
                 Cleanup::WhenSuperseded
             }
         }
@@ -93,6 +101,8 @@ impl fmt::Display for Topic {
             Self::Positions => f.write_str("positions"),
             Self::Control => f.write_str("control"),
             Self::State => f.write_str("state"),
+            Self::Events => f.write_str("events"),
+            Self::Consumers => f.write_str("consumers"),
             Self::Feed(collection) => write!(f, "feed.{collection}"),
             Self::External(name) => f.write_str(name),
         }

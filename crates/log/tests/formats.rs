@@ -175,6 +175,23 @@ fn reject() {
 }
 
 #[test]
+fn event_and_its_corrections() {
+    let event = Event {
+        time: TIME,
+        actor: "ada".into(),
+        action: "key.create".into(),
+        tenant: "acme".parse().ok(),
+        target: None,
+    };
+    let corrections = [None, Some(Correction::Replaces(7)), Some(Correction::Withdraws(7))];
+    let stored = corrections.map(|correction| {
+        let record = EventRecord { event: event.clone(), correction };
+        round_trip(&record, record.to_record(), EventRecord::from_record)
+    });
+    insta::assert_snapshot!(stored.join("\n"));
+}
+
+#[test]
 fn the_write_mode_of_level_2() {
     assert_eq!(borsh::to_vec(&WriteMode::Replace).unwrap(), [3]);
 }

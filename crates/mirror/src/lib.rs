@@ -3,6 +3,9 @@
 //! - [`Mirror`] applies a feed's changes to the tables, and rebuilds the tables if their cursor
 //!   expires. It implements `scrollgate mirror`.
 //! - [`PartnerMirror`] does the same for all of a partner key's tenants, in shared tables.
+//! - [`Relay`] is a mirror that also sends each change to a webhook handler. It implements
+//!   `scrollgate relay`.
+//! - [`Reports`] tells the provider whether the tables have matched their checkpoints.
 //! - [`verify()`] finds the rows that differ from the feed, and can repair them. It implements
 //!   `scrollgate verify`.
 //! - [`compare`] has the comparison itself, which `scrollgate reconcile` also uses.
@@ -10,11 +13,11 @@
 //!
 //! Internally, `replica` applies lines and checks checkpoints, `monitor` notices other programs'
 //! writes, `tables` and `rows` contain the SQL that both databases share, and `database` hides their
-//! differences.
+//! differences. `columns` keeps the views of `mirror --columns`.
 //!
 //! # Threads
 //!
-//! All calls block. They use the current tokio runtime for HTTP requests, so call them from a
+//! All calls but [`Relay::run`] and [`Reports::close`] block. They use the current tokio runtime for HTTP requests, so call them from a
 //! thread that may block while other threads drive the runtime, for example with `spawn_blocking`.
 //!
 //! # Invariants
@@ -29,12 +32,16 @@
 //! - An erased object is removed from the tables that are kept for a rebuild or a rollback too.
 //! - Memory use does not grow with the size of the feed.
 
+mod columns;
 pub mod compare;
 mod database;
 mod erasures;
 mod mirror;
 mod monitor;
+mod relay;
 mod replica;
+mod reports;
+mod retention;
 mod rows;
 mod tables;
 mod verify;
@@ -45,6 +52,8 @@ use scrollgate_client::{Error, Feed, Line, Lines};
 
 pub use database::DatabaseTarget;
 pub use mirror::{Mirror, PartnerMirror, TenantUpdate};
+pub use relay::{Handler, Relay};
+pub use reports::Reports;
 pub use rows::Tallies;
 pub use verify::verify;
 

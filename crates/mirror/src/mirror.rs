@@ -15,7 +15,7 @@ use scrollgate_client::{Error, Feed};
 
 pub use self::partner::{PartnerMirror, TenantUpdate};
 use crate::{
-    CursorStatus, DatabaseTarget, MismatchError, Tallies,
+    CursorStatus, DatabaseTarget, MismatchError, Reports, Tallies,
     compare::{CandidateDifferences, Report},
     database::{OpenMode, TransactionMode, is_temporary},
     monitor::ensure_tables_exist,
@@ -50,9 +50,10 @@ pub struct Mirror {
 enum RebuildReason {
     /// The user asked for it.
     Requested,
-    /// The cursor expired. Nobody has confirmed this rebuild, so it does not switch if a table
-    /// would shrink to less than half of its size.
-    CursorExpired,
+    /// The cursor expired, or a relay's copy is wrong. Nobody has confirmed this rebuild, so a mirror
+    /// does not switch if a table would shrink to less than half of its size. A relay does switch,
+    /// because it must send every delete.
+    Automatic,
 }
 
 fn is_cursor_expired(error: &anyhow::Error) -> bool {
@@ -66,7 +67,24 @@ impl Mirror {
         let mut tables = Tables::open(target, feed.collection(), OpenMode::CreateIfMissing)?;
         tables.select_tenant_if_shared(feed.tenant())?;
         tables.claim()?;
-        Ok(Self { feed, tables, live: None, recent_rebuilds: Vec::new(), retry_for: Duration::MAX })
+        Ok(Self::of_tables(feed, tables))
+    }
+
+    /// Creates a mirror of tables that have been claimed.
+    pub(crate) fn of_tables(feed: Feed, tables: Tables) -> Self {
+        Self { feed, tables, live: None, recent_rebuilds: Vec::new(), retry_for: Duration::MAX }
+    }
+
+    /// Reports each checkpoint of the live tables to the provider.
+    #[must_use]
+    pub fn reporting_to(mut self, reports: Reports) -> Self {
+        self.tables.reports = Some(reports);
+        self
+    }
+
+    /// Also keeps a view of each table, with a typed column for each member of its objects.
+    pub fn keep_views(&mut self) -> Result<()> {
+        self.tables.keep_views(&self.feed)
     }
 
     /// Limits how long the mirror tries to reconnect after it has lost its database. By default there
@@ -74,6 +92,14 @@ impl Mirror {
     #[must_use]
     pub fn retry_for(self, retry_for: Duration) -> Self {
         Self { retry_for, ..self }
+    }
+
+    /// Limits how long the rows that a switch has saved for a rollback are kept. By default there is no
+    /// limit.
+    #[must_use]
+    pub fn keep_old(mut self, duration: Duration) -> Self {
+        self.tables.keep_old = duration;
+        self
     }
 
     /// Runs `work`, and again on a new connection after each temporary failure of the database.
@@ -116,6 +142,29 @@ impl Mirror {
         Err(error)
     }
 
+    /// Catches up, or with `rebuild` rebuilds the tables. If it `follows`, it then applies new changes,
+    /// and returns only with an error. Calls `on_verified` at the first checkpoint and after each rebuild.
+    pub fn run(
+        &mut self,
+        rebuild: bool,
+        follows: bool,
+        on_verified: impl Fn(&Tallies, Option<Report>) -> Result<()>,
+    ) -> Result<()> {
+        let (tallies, rebuild_report) = match rebuild {
+            true => self.rebuild().map(|(tallies, report)| (tallies, Some(report)))?,
+            false => self.catch_up()?,
+        };
+        on_verified(&tallies, rebuild_report)?;
+        if !follows {
+            return self.tables.check_views();
+        }
+        loop {
+            // `follow` succeeds only after an automatic rebuild.
+            let (tallies, report) = self.follow()?;
+            on_verified(&tallies, Some(report))?;
+        }
+    }
+
     /// Updates the tables to the feed's next checkpoint, and returns their verified tallies.
     ///
     /// If the cursor has expired, rebuilds the tables and also returns how the old rows differed.
@@ -124,6 +173,7 @@ impl Mirror {
     }
 
     fn try_catch_up(&mut self) -> Result<(Tallies, Option<Report>)> {
+        self.tables.expire_saved_rows()?;
         let cursor = self.tables.cursor(Slot::Live)?.unwrap_or_default();
         // Reject another feed's cursor before scanning the tables. An expired cursor is handled
         // when `live.catch_up` fails.
@@ -133,13 +183,13 @@ impl Mirror {
             Ok((self.live.insert(live).tallies.clone(), None))
         });
         caught_up.or_else(|error| {
-            let (tallies, report) = self.rebuild_if_expired(error)?;
+            let (tallies, report) = self.rebuild_or_fail(error)?;
             Ok((tallies, Some(report)))
         })
     }
 
-    /// Applies changes as they arrive. Returns `Ok` only after the cursor has expired and the
-    /// tables have been rebuilt. Call it again to continue.
+    /// Applies changes as they arrive. Returns `Ok` only after an automatic rebuild. Call it again
+    /// to continue.
     ///
     /// # Panics
     ///
@@ -149,7 +199,7 @@ impl Mirror {
         loop {
             let mut live = self.live.take().expect("the table has been caught up");
             let error = live.follow(&mut self.tables, &self.feed).expect_err("a stream has no end");
-            let error = match self.rebuild_if_expired(error) {
+            let error = match self.rebuild_or_fail(error) {
                 Ok(rebuilt) => return Ok(rebuilt),
                 Err(error) => error,
             };
@@ -157,7 +207,8 @@ impl Mirror {
             if let Err(dropped) = ensure_tables_exist(&mut self.tables, &live)
                 && dropped.is::<MismatchError>()
             {
-                return Err(dropped);
+                self.tables.report_dropped_tables(&live);
+                return self.rebuild_or_fail(dropped);
             }
             if let (tallies, Some(report)) = self.retry_after(error, Self::try_catch_up)? {
                 return Ok((tallies, report));
@@ -165,27 +216,39 @@ impl Mirror {
         }
     }
 
-    /// Rebuilds the tables if `error` is an expired cursor, and otherwise returns `error`.
-    fn rebuild_if_expired(&mut self, error: anyhow::Error) -> Result<(Tallies, Report)> {
+    /// Rebuilds the tables if `error` calls for an automatic rebuild, and otherwise returns `error`.
+    fn rebuild_or_fail(&mut self, error: anyhow::Error) -> Result<(Tallies, Report)> {
         self.count_rebuild_or_fail(error)?;
-        self.rebuild_and_switch(RebuildReason::CursorExpired)
+        self.rebuild_and_switch(RebuildReason::Automatic)
     }
 
-    /// Counts an automatic rebuild against the limit. Fails if `error` is not an expired cursor, or
-    /// if the limit has been reached.
+    /// Counts an automatic rebuild against the limit. Fails if the limit has been reached, or if
+    /// `error` is neither an expired cursor nor a relay's wrong copy.
     fn count_rebuild_or_fail(&mut self, error: anyhow::Error) -> Result<()> {
-        if !is_cursor_expired(&error) {
+        let is_expired = is_cursor_expired(&error);
+        // A mirror leaves wrong tables for their user to inspect. A relay's tables have no other user.
+        if self.tables.is_relay() && error.is::<MismatchError>() {
+            tracing::error!("{error}");
+        } else if !is_expired {
             return Err(error);
         }
         self.recent_rebuilds.retain(|started| started.elapsed() < REBUILD_WINDOW);
-        ensure!(
-            self.recent_rebuilds.len() < MAX_AUTOMATIC_REBUILDS,
-            "giving up after {MAX_AUTOMATIC_REBUILDS} rebuilds within an hour: {error}"
-        );
+        if let Some(excess) = self.recent_rebuilds.len().checked_sub(MAX_AUTOMATIC_REBUILDS) {
+            ensure!(
+                self.tables.is_relay(),
+                "giving up after {MAX_AUTOMATIC_REBUILDS} rebuilds within an hour: {error}"
+            );
+            // A relay runs until it is stopped, so it slows down instead.
+            let delay = Duration::from_secs(1 << excess.min(10));
+            tracing::warn!("there have been many rebuilds; waiting {delay:?} before the next one");
+            thread::sleep(delay);
+        }
         self.recent_rebuilds.push(Instant::now());
-        tracing::warn!(
-            "the cursor has expired, so a new table is being built to replace the old one"
-        );
+        if is_expired {
+            tracing::warn!(
+                "the cursor has expired, so a new table is being built to replace the old one"
+            );
+        }
         Ok(())
     }
 
@@ -206,11 +269,11 @@ impl Mirror {
             // Only the download is retried. If a switch had been committed just before the
             // connection failed, a second one would overwrite the rows that were saved for a rollback.
             RebuildReason::Requested => self.with_retries(Self::build_next)?,
-            RebuildReason::CursorExpired => self.build_next()?,
+            RebuildReason::Automatic => self.build_next()?,
         };
         for (table, old) in self.tables.row_counts(Slot::Live)? {
             let new = next.tallies.get(&table).map_or(0, |tally| tally.count);
-            if reason == RebuildReason::CursorExpired && 2 * new < old {
+            if reason == RebuildReason::Automatic && 2 * new < old && !self.tables.is_relay() {
                 bail!(MismatchError(format!(
                     "the cursor has expired, and the feed now has {new} objects where the table \
                      {table} has {old}; the table is unchanged, and --rebuild confirms the switch"
@@ -228,8 +291,13 @@ impl Mirror {
         if old_cursor_status == CursorStatus::Valid {
             candidates.remove_changed_since(&self.feed, &old_cursor)?;
         }
-        self.tables.transaction(TransactionMode::Write, switch)?;
+        self.tables.transaction(TransactionMode::Write, |tables| {
+            switch(tables)?;
+            tables.refresh_views(&next.tallies)
+        })?;
+        self.tables.expire_saved_rows()?;
         let live = self.live.insert(next.into_live(&mut self.tables)?);
+        live.announce_checkpoint(&self.tables);
         Ok((live.tallies.clone(), candidates.report()?))
     }
 
@@ -244,7 +312,7 @@ impl Mirror {
             let is_unusable =
                 is_other_feeds_cursor || is_cursor_expired(&error) || error.is::<MismatchError>();
             // Discarding an unusable earlier rebuild does not count against the limit. In all other
-            // cases, only an expired cursor is retried, and that does count.
+            // cases, another attempt is an automatic rebuild, and does count.
             if !(is_resumed && is_unusable) {
                 self.count_rebuild_or_fail(error)?;
             }
@@ -259,10 +327,12 @@ impl Mirror {
         self.tables.transaction(TransactionMode::Write, |tables| {
             ensure!(
                 tables.cursor(Slot::Old)?.is_some(),
-                "there is nothing to roll back, because no rebuild has replaced this table"
+                "there is nothing to roll back, because no rebuild has replaced this table, or its \
+                 saved rows were older than --keep-old"
             );
             tables.copy_slot(Slot::Old, Slot::Next)?;
             switch(tables)?;
+            tables.refresh_views_from_rows()?;
             Ok(tables.row_counts(Slot::Live)?.values().sum())
         })
     }
@@ -271,10 +341,13 @@ impl Mirror {
 /// Saves the live slot as the old one, and moves the next slot into the live one. The caller must
 /// have started a transaction.
 fn switch(tables: &mut Tables) -> Result<()> {
-    if tables.lock_cursor(Slot::Live)?.is_some() {
+    // A relay cannot take back what it has sent, so it saves nothing for a rollback.
+    if tables.lock_cursor(Slot::Live)?.is_some() && !tables.is_relay() {
         tables.copy_slot(Slot::Live, Slot::Old)?;
+        tables.note_saved_rows()?;
     }
     tables.apply_deferred_erasures()?;
     tables.copy_slot(Slot::Next, Slot::Live)?;
+    tables.finish_rebuild_events()?;
     tables.drop_slot(Slot::Next)
 }

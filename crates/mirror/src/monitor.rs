@@ -7,7 +7,7 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use crate::{
     MismatchError,
@@ -71,7 +71,12 @@ impl Monitor {
         };
         // Tables are never dropped, so only another program can have made one disappear.
         all.tallies.extend(replicas.iter().flat_map(|(_, live)| live.tallies.clone()));
-        let markers = self.current_markers(tables, &all)?;
+        let markers = self.current_markers(tables, &all).inspect_err(|error| {
+            for (tenant, live) in replicas.iter().filter(|_| error.is::<MismatchError>()) {
+                tables.select_tenant(tenant);
+                tables.report_dropped_tables(live);
+            }
+        })?;
         for (tenant, live) in replicas {
             for collection in all.tallies.keys() {
                 live.tallies.entry(collection.clone()).or_default();
@@ -85,14 +90,18 @@ impl Monitor {
         Ok(())
     }
 
-    /// Renews the lock if that is due, and returns whether the rows should be checked.
+    /// Does the upkeep that is due, and returns whether the rows should be checked.
     fn renew_and_is_check_due(&mut self, tables: &mut Tables) -> Result<bool> {
         let now = Instant::now();
         if now >= self.next_renewal {
             tables.database.renew_lock()?;
             self.next_renewal = now + RENEWAL_INTERVAL;
         }
-        Ok(self.next_check.is_some_and(|due| now >= due))
+        let is_check_due = self.next_check.is_some_and(|due| now >= due);
+        if is_check_due {
+            tables.expire_saved_rows()?;
+        }
+        Ok(is_check_due)
     }
 
     /// Returns the tables' write markers, and first creates the triggers that are missing.
@@ -164,32 +173,40 @@ pub fn check_rows(
     live: &mut Replica,
     may_have_changed: impl Fn(&str) -> bool,
 ) -> Result<()> {
-    for (collection, tally) in live.tallies.iter_mut().filter(|(name, _)| may_have_changed(name)) {
-        let actual = tables.transaction(TransactionMode::Read, |tables| {
+    let mut actual = live.tallies.clone();
+    for (collection, tally) in actual.iter_mut().filter(|(name, _)| may_have_changed(name)) {
+        *tally = tables.transaction(TransactionMode::Read, |tables| {
             tables.compute_tally(Slot::Live, collection)
         })?;
-        ensure!(
-            actual == *tally || !live.is_at_checkpoint,
-            MismatchError(format!(
-                "something other than the mirror has changed the table {collection}: it has \
-                 {actual}, but the feed's checkpoint has {tally}; `scrollgate verify` lists the \
-                 rows that differ, and --repair corrects them"
-            ))
-        );
-        // Between checkpoints, the feed's tally is unknown. The next checkpoint decides.
-        *tally = actual;
     }
+    let differing = actual.iter().find(|(collection, tally)| **tally != live.tallies[*collection]);
+    if let Some((collection, tally)) = differing.filter(|_| live.is_at_checkpoint) {
+        tables.report(&live.cursor, &actual, &live.tallies);
+        bail!(MismatchError(format!(
+            "something other than the {} has changed the table {collection}: it has {tally}, but \
+             the feed's checkpoint has {}; {}",
+            tables.command(),
+            live.tallies[collection],
+            tables.repair_advice()
+        )));
+    }
+    // Between checkpoints, the feed's tallies are unknown. The next checkpoint decides.
+    live.tallies = actual;
     Ok(())
 }
 
 /// Fails with [`MismatchError`] if one of the live tables no longer exists.
 pub fn ensure_tables_exist(tables: &mut Tables, live: &Replica) -> Result<()> {
+    let advice = match tables.is_relay() {
+        true => tables.repair_advice(),
+        false => "`scrollgate mirror --rebuild` restores it",
+    };
     for collection in live.tallies.keys() {
         ensure!(
             tables.database.exists(collection)?,
             MismatchError(format!(
-                "something other than the mirror has dropped or renamed the table {collection}; \
-                 `scrollgate mirror --rebuild` restores it"
+                "something other than the {} has dropped or renamed the table {collection}; {advice}",
+                tables.command()
             ))
         );
     }

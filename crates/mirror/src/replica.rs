@@ -2,12 +2,13 @@
 
 use std::{
     collections::BTreeMap,
+    thread,
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, bail};
 use indicatif::ProgressBar;
-use scrollgate_client::{Bucket, Event, Feed, Lines};
+use scrollgate_client::{Bucket, Event, Feed, Line, Lines};
 use scrollgate_protocol::{Tally, limits::MIB};
 use tokio::time::timeout;
 
@@ -45,6 +46,8 @@ struct Batch {
     /// The changes, by collection.
     changes: BTreeMap<String, Changes>,
     erasures: Erasures,
+    /// All the lines, if a relay needs them.
+    lines: Vec<Line>,
     /// The cursor of the last line.
     cursor: String,
     /// The expected tallies, if the last line is a checkpoint.
@@ -54,10 +57,11 @@ struct Batch {
 impl Batch {
     /// Reads the next batch, or returns `None` if the stream has ended. Lines that do not name a
     /// collection belong to `feed_name`. Calls `on_poll` before each line, and regularly while no
-    /// line arrives.
+    /// line arrives. `keeps_lines` says whether to fill [`Self::lines`].
     fn read(
         lines: &mut Lines,
         feed_name: &str,
+        keeps_lines: bool,
         mut on_poll: impl FnMut() -> Result<()>,
     ) -> Result<Option<Self>> {
         let mut batch = Self::default();
@@ -76,6 +80,7 @@ impl Batch {
             batch.erasures.note(&line, feed_name);
             count += 1;
             bytes += line.text.len();
+            batch.lines.extend(keeps_lines.then(|| line.clone()));
             batch.cursor = line.cursor;
             batch.checkpoint = match line.event {
                 Event::Checkpoint(tally) => Some([(feed_name.into(), tally)].into()),
@@ -120,6 +125,11 @@ impl Replica {
 
     /// Applies the feed's changes up to its next checkpoint, and shows the progress.
     pub fn catch_up(&mut self, tables: &mut Tables, feed: &Feed) -> Result<()> {
+        self.catch_up_with(tables, feed, feed.catch_up(&self.cursor))
+    }
+
+    /// Does the same as [`Self::catch_up`] with `lines`, which must start at this replica's cursor.
+    pub fn catch_up_with(&mut self, tables: &mut Tables, feed: &Feed, lines: Lines) -> Result<()> {
         let object_count = |bucket: &Bucket| match bucket {
             Bucket::Prefix { tally, .. } => tally.count,
             Bucket::Object { .. } => 1,
@@ -132,7 +142,7 @@ impl Replica {
             bar = progress("copying", Some(total));
         }
         let started = Instant::now();
-        self.apply_lines(tables, feed.catch_up(&self.cursor), &bar, Monitor::of_lock())?;
+        self.apply_lines(tables, lines, &bar, Monitor::of_lock())?;
         // The tallies do not reflect what other programs have written since the tables were read.
         if self.slot == Slot::Live && started.elapsed() > CHECK_INTERVAL {
             check_rows(tables, self, |_| true)?;
@@ -155,15 +165,25 @@ impl Replica {
         mut monitor: Monitor,
     ) -> Result<()> {
         // References between an account's collections hold only at checkpoints, so other users of
-        // the database must not see the live tables in any state in between.
-        let commits_only_at_checkpoints = tables.is_account() && self.slot == Slot::Live;
+        // the database must not see the live tables in any state in between. A relay's tables have no
+        // other users, and a long transaction would hold up its dispatcher.
+        let is_relay = tables.is_relay();
+        let commits_only_at_checkpoints =
+            tables.is_account() && self.slot == Slot::Live && !is_relay;
         let feed_name = tables.feed_name.clone();
-        while let Some(mut batch) =
-            Batch::read(&mut lines, &feed_name, || monitor.poll(tables, self))?
-        {
+        loop {
+            self.wait_for_queue(tables, &mut monitor)?;
+            let batch =
+                Batch::read(&mut lines, &feed_name, is_relay, || monitor.poll(tables, self))?;
+            let Some(mut batch) = batch else { return Ok(()) };
             // A heartbeat that confirms the current state needs no transaction.
             if batch.cursor == self.cursor && batch.checkpoint.as_ref() == Some(&self.tallies) {
                 self.is_at_checkpoint = true;
+                if self.slot == Slot::Live {
+                    tables.release_events()?;
+                    tables.refresh_views_if_due(&self.tallies)?;
+                    self.announce_checkpoint(tables);
+                }
                 continue;
             }
             *self = tables.transaction(TransactionMode::Write, |tables| {
@@ -174,22 +194,48 @@ impl Replica {
                     bar.set_position(updated.tallies.values().map(|tally| tally.count).sum());
                     if let Some(checkpoint) = &batch.checkpoint {
                         updated.verify_checkpoint(tables, checkpoint)?;
-                        return Ok(updated);
+                        break;
                     }
                     if !commits_only_at_checkpoints {
-                        return Ok(updated);
+                        break;
                     }
-                    batch = Batch::read(&mut lines, &feed_name, || Ok(()))?
+                    batch = Batch::read(&mut lines, &feed_name, is_relay, || Ok(()))?
                         .context("the feed ended without a checkpoint")?;
                 }
+                if updated.slot == Slot::Live {
+                    tables.refresh_views(&updated.tallies)?;
+                }
+                Ok(updated)
             })?;
+            if self.slot == Slot::Live && self.is_at_checkpoint {
+                self.announce_checkpoint(tables);
+            }
+        }
+    }
+
+    /// Waits while a relay's queue is full.
+    fn wait_for_queue(&mut self, tables: &mut Tables, monitor: &mut Monitor) -> Result<()> {
+        if tables.is_queue_full()? {
+            tracing::warn!("the queue of events is full, so reading pauses until it has room");
+            while tables.is_queue_full()? {
+                monitor.poll(tables, self)?;
+                thread::sleep(POLL_INTERVAL);
+            }
         }
         Ok(())
+    }
+
+    /// Tells the provider, and a relay's dispatcher, that the live tables have matched a checkpoint. Call
+    /// this after the commit.
+    pub fn announce_checkpoint(&self, tables: &Tables) {
+        tables.report(&self.cursor, &self.tallies, &self.tallies);
+        tables.wake_dispatcher();
     }
 
     /// Writes a batch's cursor and changes, and creates tables for an account's new collections.
     fn apply_batch(&mut self, tables: &mut Tables, batch: &Batch) -> Result<()> {
         tables.move_cursor(self.slot, &self.cursor, &batch.cursor)?;
+        tables.queue_events(self.slot, self.cursor.is_empty(), &batch.lines)?;
         self.cursor.clone_from(&batch.cursor);
         self.is_at_checkpoint = batch.checkpoint.is_some();
         let in_checkpoint = batch.checkpoint.iter().flat_map(Tallies::keys);
@@ -208,8 +254,9 @@ impl Replica {
     }
 
     /// Fails with [`MismatchError`] if a table does not match the checkpoint. Empties the table of any
-    /// collection that the checkpoint does not list.
+    /// collection that the checkpoint does not list, and releases a relay's events.
     fn verify_checkpoint(&mut self, tables: &mut Tables, checkpoint: &Tallies) -> Result<()> {
+        let is_live = self.slot == Slot::Live;
         for (collection, tally) in &mut self.tallies {
             let expected = checkpoint.get(collection).copied();
             if *tally == expected.unwrap_or_default() {
@@ -218,18 +265,27 @@ impl Replica {
             if expected.is_none() {
                 // The collection has been removed.
                 tables.clear(self.slot, collection)?;
+                if is_live {
+                    tables.queue_missing_deletes(collection)?;
+                }
             }
             // Recompute the tally before reporting a difference. If something else modified a row
             // and a change has since overwritten it, the rows are right but the running tally is
             // not.
             *tally = tables.compute_tally(self.slot, collection)?;
-            if let Some(expected) = expected.filter(|expected| expected != tally) {
-                bail!(MismatchError(format!(
-                    "the table {collection} has {tally}, but the feed's checkpoint has {expected}; \
-                     `scrollgate verify` lists the rows that differ, and --repair corrects them"
-                )));
-            }
         }
-        Ok(())
+        let differing =
+            checkpoint.iter().find(|(name, expected)| self.tallies[*name] != **expected);
+        if let Some((collection, expected)) = differing {
+            if is_live {
+                tables.report(&self.cursor, &self.tallies, checkpoint);
+            }
+            bail!(MismatchError(format!(
+                "the table {collection} has {}, but the feed's checkpoint has {expected}; {}",
+                self.tallies[collection],
+                tables.repair_advice()
+            )));
+        }
+        if is_live { tables.release_events() } else { Ok(()) }
     }
 }

@@ -32,6 +32,9 @@ impl Tables {
         let sql = format!("SELECT id, object FROM {} r", self.selected_rows(slot, collection));
         self.database.query(&sql, self.tenant.as_deref().as_slice(), &mut |id, object| {
             bar.inc(1);
+            if let Some(views) = &mut self.views {
+                views.observe(collection, object);
+            }
             on_row(id, object)
         })
     }
@@ -87,6 +90,9 @@ impl Tables {
         let upserts: Vec<_> = upserts.collect();
         for (id, new) in &upserts {
             tally.replace(None, Some(digest(id, new)));
+            if let Some(views) = &mut self.views {
+                views.observe(collection, new);
+            }
         }
         self.database.exempt_from_count(Some(&self.table_name(slot, collection)))?;
         if !deletes.is_empty() {

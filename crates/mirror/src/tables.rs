@@ -5,14 +5,17 @@
 
 mod tenants;
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, time::Duration};
 
 use anyhow::{Context, Result, bail, ensure};
+use scrollgate_client::Feed;
 use scrollgate_protocol::{ACCOUNT, CollectionName, Digest};
 
 use crate::{
-    DatabaseTarget,
+    DatabaseTarget, Reports,
+    columns::Views,
     database::{Database, OpenMode, TransactionMode},
+    relay::QueueWriter,
 };
 
 /// The version of the stored format, which is saved in each row of the cursors table.
@@ -70,12 +73,20 @@ pub struct Tables {
     pub database: Box<dyn Database>,
     /// The collection's name, or `_all` for an account.
     pub feed_name: String,
+    /// How long the rows of [`Slot::Old`] are kept.
+    pub keep_old: Duration,
     /// The quoted name of [`CURSORS_TABLE`].
     cursors_table: String,
     /// The results of [`Slot::fallback_table_name`] that are in use.
     fallback_names: BTreeSet<String>,
     /// The selected tenant, if the tables have a `tenant` column. See [`Self::select_tenant`].
     pub tenant: Option<String>,
+    /// Set if checkpoints are reported to the provider.
+    pub reports: Option<Reports>,
+    /// Set if each live table has a view with typed columns.
+    pub views: Option<Views>,
+    /// Set if the tables are a relay's, whose changes also go into its queue.
+    pub queue: Option<QueueWriter>,
 }
 
 impl Tables {
@@ -90,13 +101,35 @@ impl Tables {
             cursors_table: database.quote(CURSORS_TABLE),
             database,
             feed_name: feed_name.into(),
+            keep_old: Duration::MAX,
             fallback_names: BTreeSet::new(),
             tenant: None,
+            reports: None,
+            views: None,
+            queue: None,
         })
     }
 
     pub fn is_account(&self) -> bool {
         self.feed_name == ACCOUNT
+    }
+
+    /// Returns the name of the command that keeps these tables.
+    pub fn command(&self) -> &'static str {
+        if self.is_relay() { "relay" } else { "mirror" }
+    }
+
+    /// Tells the user how tables that differ from the feed are corrected.
+    pub fn repair_advice(&self) -> &'static str {
+        match self.is_relay() {
+            true => "the relay will read the feed again, and send the differences",
+            false => "`scrollgate verify` lists the rows that differ, and --repair corrects them",
+        }
+    }
+
+    /// Returns the client for the selected tenant, if there is one, and otherwise `feed` itself.
+    pub fn of_selected_tenant(&self, feed: &Feed) -> Feed {
+        self.tenant.as_ref().map_or_else(|| feed.clone(), |tenant| feed.for_tenant(tenant))
     }
 
     /// Returns the unquoted name of a collection's table.
@@ -125,6 +158,28 @@ impl Tables {
         self.database.execute(sql, &[]).map(drop)
     }
 
+    /// Runs a query that selects one text column of at most one row. NULL is returned as an empty string.
+    pub fn query_value(&mut self, sql: &str, parameters: &[&str]) -> Result<Option<String>> {
+        let mut found = None;
+        let sql = format!("SELECT found.*, '' FROM ({sql}) AS found");
+        self.database.query(&sql, parameters, &mut |value, _| {
+            found = Some(value.into());
+            Ok(())
+        })?;
+        Ok(found)
+    }
+
+    /// Runs `work` within the current transaction. If it fails, undoes only its changes.
+    pub fn savepoint<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        self.execute("SAVEPOINT attempt")?;
+        let result = work(self);
+        if result.is_err() {
+            self.execute("ROLLBACK TO SAVEPOINT attempt")?;
+        }
+        self.execute("RELEASE SAVEPOINT attempt")?;
+        result
+    }
+
     /// Runs `work` in a transaction. Commits if `work` succeeds, and rolls back if it fails.
     pub fn transaction<T>(
         &mut self,
@@ -151,8 +206,12 @@ impl Tables {
         let name = self.feed_name.clone();
         ensure!(
             self.database.try_lock(&name)?,
-            "another mirror is already running for {name} in this database"
+            "another {} is already running for {name} in this database",
+            self.command()
         );
+        if let Some(views) = &mut self.views {
+            views.invalidate();
+        }
         if self.read_cursor_row(&name)?.is_none() && self.is_name_taken(&name)? {
             bail!(
                 "the table, view or index {name} was not made by a mirror; \
@@ -183,6 +242,7 @@ impl Tables {
     /// Returns whether something in the database prevents creating a table with this name.
     fn is_name_taken(&mut self, name: &str) -> Result<bool> {
         self.database.free_name(name)?;
+        self.move_view_aside(name)?;
         self.database.exists(name)
     }
 

@@ -64,6 +64,12 @@ impl Epoch {
         let parts = [&generation.to_be_bytes()[..], &incarnation.to_be_bytes(), log_id.as_bytes()];
         Self(short_hash(&parts).max(1))
     }
+
+    /// Returns the epoch that sorts just before this one. The result is never [`Self::START`].
+    #[must_use]
+    pub fn preceding(self) -> Self {
+        Self(self.0.saturating_sub(1).max(1))
+    }
 }
 
 /// Returns as many leading bits of the hash of `parts` as fit in [`HASH_WIDTH`] digits.

@@ -110,6 +110,15 @@ pub fn render_marked(
     line
 }
 
+/// Returns the `sequence` of a change that [`render`] formatted.
+pub fn sequence_of(rendered: &[u8]) -> Option<u64> {
+    const FIELD: &[u8] = br#","sequence":"#;
+    // Only the id comes before the field, and every quotation mark within the id is escaped.
+    let start = rendered.windows(FIELD.len()).position(|text| text == FIELD)? + FIELD.len();
+    let digits = rendered[start..].split(|&byte| byte == b',').next()?;
+    str::from_utf8(digits).ok()?.parse().ok()
+}
+
 /// How lines are delimited in a response.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Framing {

@@ -27,7 +27,7 @@
 //! - Every node has a thread that follows the control topic, and one that applies the feed topics
 //!   to the view. One task checks the topics' settings. The embedded log adds a thread that
 //!   commits its writes.
-//! - A gateway follows the rejects topic, sends hints and tracks their outcomes. If it is
+//! - A gateway follows the rejects and events topics, sends hints and tracks their outcomes. If it is
 //!   configured for them, it also refreshes the JWT signing keys and removes the rate limiter's
 //!   idle entries.
 //! - A worker has a thread that starts and stops writers as lanes are assigned to it, and a writer
@@ -41,7 +41,8 @@
 //!
 //! 1. The listeners *drain*: they stop accepting connections, the gateway ends its streams and long
 //!    polls, and the requests in progress get up to 15 s to finish.
-//! 2. The task group is stopped, and gets up to 5 s to finish.
+//! 2. A gateway gets up to 3 s to save its consumers' positions. Then the task group is stopped,
+//!    and gets up to 5 s to finish.
 //! 3. The remaining trace spans are exported, and the process exits without waiting for any thread
 //!    that is still blocked.
 //!
@@ -89,6 +90,12 @@ enum Command {
     Projection(provider::ProjectionCommand),
     /// Create, list and revoke tenants' keys
     Key(provider::KeyCommand),
+    /// Print a link to a tenant's portal
+    Portal(provider::Portal),
+    /// List what operators and the portal's users have done, newest first
+    Events(provider::Events),
+    /// List the tenants' consumers, with how far behind each is and whether its copy is correct
+    Consumers(provider::Consumers),
     /// Send a file of changes, of any size, to the server
     Push(provider::Push),
     /// Delete objects, and remove all of their earlier versions from every feed
@@ -120,6 +127,8 @@ enum Command {
     Mirror(tenant::Mirror),
     /// Compare a mirror's table with its feed, and list the ids that differ
     Verify(tenant::Verify),
+    /// Send a feed's changes to your webhook handler, in order and without missing any
+    Relay(tenant::Relay),
 }
 
 fn main() -> ExitCode {
@@ -134,6 +143,7 @@ fn main() -> ExitCode {
             | Command::Scrub(_)
             | Command::Mirror(_)
             | Command::Verify(_)
+            | Command::Relay(_)
     ) || matches!(&command, Command::Collection(collection) if collection.is_check());
     let mut log_format = LogFormat::Text;
     let Err(error) = run(command, &mut log_format) else { return ExitCode::SUCCESS };
@@ -151,7 +161,7 @@ fn run(command: Command, log_format: &mut LogFormat) -> Result<()> {
         let config = flags.resolve()?;
         let _telemetry = Telemetry::start(config.log_format, TraceExport::IfConfigured)?;
         *log_format = config.log_format;
-        config::warn_of_unknown_variables();
+        config::warn_of_unknown_variables(&config);
         return block_on(async { serve::Server::bind(config).await?.run().await });
     }
     let _telemetry = Telemetry::start(LogFormat::Text, TraceExport::Disabled)?;
@@ -162,6 +172,9 @@ fn run(command: Command, log_format: &mut LogFormat) -> Result<()> {
         Command::Collection(command) => block_on(command.run()),
         Command::Projection(command) => block_on(command.run()),
         Command::Key(command) => block_on(command.run()),
+        Command::Portal(portal) => block_on(portal.run()),
+        Command::Events(events) => block_on(events.run()),
+        Command::Consumers(consumers) => block_on(consumers.run()),
         Command::Push(push) => block_on(push.run()),
         Command::Erase(erase) => block_on(erase.run()),
         Command::Scrub(scrub) => block_on(scrub.run()),
@@ -175,8 +188,9 @@ fn run(command: Command, log_format: &mut LogFormat) -> Result<()> {
         Command::Resync(resync) => block_on(resync.run()),
         Command::CheckCache { directory } => Ok(scrollgate_store::Store::check(&directory)?),
         Command::Tail(tail) => block_on(tail.run()),
-        Command::Mirror(mirror) => block_on(mirror.run()),
+        Command::Mirror(mirror) => block_on_without_shutdown(mirror.run()),
         Command::Verify(verify) => block_on(verify.run()),
+        Command::Relay(relay) => block_on_without_shutdown(relay.run()),
     }
 }
 
@@ -188,4 +202,12 @@ fn block_on(work: impl Future<Output = Result<()>>) -> Result<()> {
     // standard input may never return.
     runtime.shutdown_background();
     result
+}
+
+/// Does the same as [`block_on`], but leaves the runtime running until the process exits.
+///
+/// After a signal, `mirror` and `relay` still have a thread that reads the feed. That thread would
+/// panic if the runtime's timers were shut down.
+fn block_on_without_shutdown(work: impl Future<Output = Result<()>>) -> Result<()> {
+    std::mem::ManuallyDrop::new(tokio::runtime::Runtime::new()?).block_on(work)
 }

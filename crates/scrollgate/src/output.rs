@@ -59,8 +59,8 @@ impl Output {
 
 /// Returns the exit status for a command that failed with `error`.
 ///
-/// A check (`reconcile`, `audit`, `scrub`, `mirror`, `verify` or `collection check`) exits with 1 if it found a
-/// difference, and with 2 if it could not be completed. Every other command exits with 1.
+/// A check (`reconcile`, `audit`, `scrub`, `mirror`, `relay`, `verify` or `collection check`) exits with 1 if it
+/// found a difference, and with 2 if it could not be completed. Every other command exits with 1.
 pub fn exit_code(error: &anyhow::Error, is_check: bool) -> ExitCode {
     ExitCode::from(if is_check && !error.is::<MismatchError>() { 2 } else { 1 })
 }

@@ -7,6 +7,7 @@ use clap::Args;
 use scrollgate_log::{
     embedded::{self, ReadOnlyEmbeddedLog},
     erased::{self, Remains},
+    format::{Event, EventRecord},
     kafka::Scrubber,
 };
 use scrollgate_mirror::MismatchError;
@@ -14,7 +15,7 @@ use scrollgate_protocol::{Period, Timestamp};
 use serde_json::json;
 
 use crate::{
-    config::Flags,
+    config::{COMMAND_LINE_ACTOR, Flags},
     output::{Output, run_blocking},
     serve::{DataDir, embedded_log_in},
 };
@@ -53,7 +54,7 @@ impl Scrub {
         let config = flags.resolve()?;
         run_blocking(move || {
             let found = match (config.kafka_settings()?, rewrite) {
-                (Some(settings), true) => Scrubber::open(settings)?.rewrite()?,
+                (Some(settings), true) => Scrubber::open(settings)?.rewrite(&rewrite_event())?,
                 (Some(settings), false) => Scrubber::open(settings)?.close_idle_segments()?,
                 (None, true) => rewrite_data_dir(&config.data_dir)?,
                 (None, false) => {
@@ -84,6 +85,10 @@ impl Scrub {
     }
 }
 
+fn rewrite_event() -> EventRecord {
+    Event::now(COMMAND_LINE_ACTOR, "log.rewrite").into()
+}
+
 /// Rewrites the embedded log, and deletes the caches, whose free pages may hold erased objects too.
 fn rewrite_data_dir(path: &Path) -> Result<Vec<Remains>> {
     ensure!(
@@ -92,9 +97,9 @@ fn rewrite_data_dir(path: &Path) -> Result<Vec<Remains>> {
         path.display()
     );
     let data_dir = DataDir::lock(path)?;
-    for name in ["view", "rejects", "sources"] {
+    for name in ["view", "rejects", "events", "consumers", "sources"] {
         let cache = data_dir.empty_cache(name)?;
         ensure!(!cache.exists(), "cannot delete {}", cache.display());
     }
-    Ok(embedded::rewrite(&data_dir.embedded_log())?)
+    Ok(embedded::rewrite(&data_dir.embedded_log(), &rewrite_event())?)
 }

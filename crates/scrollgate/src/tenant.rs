@@ -1,5 +1,7 @@
-//! The tenant's commands: `tail`, `mirror` and `verify`. Each takes a feed's URL as an argument,
-//! and reads the tenant's key from `SCROLLGATE_KEY`.
+//! The tenant's commands: `tail`, `mirror`, `verify` and `relay`. Each takes a feed's URL as an
+//! argument, and reads the tenant's key from `SCROLLGATE_KEY`.
+
+mod relay;
 
 use std::{
     env,
@@ -10,12 +12,15 @@ use std::{
 use anyhow::{Context, Result};
 use clap::Args;
 use scrollgate_client::Feed;
-use scrollgate_mirror::{self as mirror, PartnerMirror, Tallies, TenantUpdate, compare::Report};
+use scrollgate_mirror::{
+    self as mirror, PartnerMirror, Reports, Tallies, TenantUpdate, compare::Report,
+};
 use scrollgate_protocol::Tenant;
 use serde::Serialize;
 use tokio::signal::unix::{SignalKind, signal};
 use url::Url;
 
+pub use self::relay::Relay;
 use crate::{
     config::Interval,
     output::{Output, run_blocking},
@@ -33,7 +38,7 @@ struct FeedArgs {
     /// collections. Set SCROLLGATE_KEY to your key
     feed_url: Url,
     /// Give up after the feed, or a mirror's database, has been unreachable for this long [default:
-    /// 20s, but `tail` and `mirror --follow` never give up]
+    /// 20s, but `tail`, `relay` and `mirror --follow` never give up]
     #[arg(long, value_name = "DURATION")]
     retry_for: Option<Interval>,
     /// With a partner key: the tenant to read
@@ -44,9 +49,7 @@ struct FeedArgs {
 impl FeedArgs {
     /// Creates a client for the feed. `default_retry_for` applies unless `--retry-for` was given.
     fn client(&self, default_retry_for: Duration) -> Result<Feed> {
-        let key = env::var("SCROLLGATE_KEY").ok().filter(|key| !key.trim().is_empty());
-        let mut feed =
-            Feed::new(self.feed_url.as_str(), &key.context("set SCROLLGATE_KEY to your key")?)?;
+        let mut feed = Feed::new(self.feed_url.as_str(), &read_key()?)?;
         if let Some(tenant) = &self.tenant {
             feed = feed.for_tenant(tenant);
         }
@@ -58,14 +61,29 @@ impl FeedArgs {
     }
 }
 
+fn read_key() -> Result<String> {
+    let key = env::var("SCROLLGATE_KEY").ok().filter(|key| !key.trim().is_empty());
+    key.context("set SCROLLGATE_KEY to your key")
+}
+
+/// Returns a future that completes when SIGTERM or SIGINT arrives.
+fn shutdown_signal() -> Result<impl Future<Output = ()>> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = tokio::signal::ctrl_c() => {}
+        }
+    })
+}
+
 /// Runs `work` until it returns, or until SIGTERM or SIGINT arrives. A signal counts as success,
 /// because it is the normal way to end a command that follows a feed.
 async fn run_until_signal(work: impl Future<Output = Result<()>>) -> Result<()> {
-    let mut terminate = signal(SignalKind::terminate())?;
+    let shutdown = shutdown_signal()?;
     tokio::select! {
         result = work => result,
-        _ = terminate.recv() => Ok(()),
-        _ = tokio::signal::ctrl_c() => Ok(()),
+        () = shutdown => Ok(()),
     }
 }
 
@@ -78,14 +96,33 @@ pub struct Tail {
     /// beginning]
     #[arg(long)]
     cursor: Option<String>,
+    /// Start at the first retained change at or after this RFC 3339 time, such as
+    /// 2026-03-01T09:30:00Z
+    #[arg(long, value_name = "TIME", conflicts_with = "cursor")]
+    since: Option<String>,
+}
+
+/// Removes the query parameter `name` from `url`, and returns its value.
+fn take_parameter(url: &mut Url, name: &str) -> Option<String> {
+    let (taken, kept): (Vec<_>, Vec<_>) =
+        url.query_pairs().into_owned().partition(|(found, _)| found == name);
+    url.query_pairs_mut().clear().extend_pairs(kept);
+    taken.into_iter().next().map(|(_, value)| value)
 }
 
 impl Tail {
-    pub async fn run(self) -> Result<()> {
-        let url_cursor = self.feed_args.feed_url.query_pairs().find(|(name, _)| name == "cursor");
-        let cursor =
-            self.cursor.or(url_cursor.map(|(_, cursor)| cursor.into())).unwrap_or_default();
-        let mut lines = self.feed_args.client(RETRY_FOREVER)?.follow(&cursor);
+    pub async fn run(mut self) -> Result<()> {
+        let url = &mut self.feed_args.feed_url;
+        let cursor = self.cursor.or(take_parameter(url, "cursor")).unwrap_or_default();
+        let since = self.since.or(take_parameter(url, "since"));
+        let feed = self.feed_args.client(RETRY_FOREVER)?;
+        let mut lines = match since {
+            None => feed.follow(&cursor),
+            Some(time) if cursor.is_empty() => feed.follow_since(&time),
+            Some(_) => {
+                anyhow::bail!("`since` cannot be combined with `cursor`; remove one of them")
+            }
+        };
         run_until_signal(async {
             while let Some(line) = lines.next().await {
                 match writeln!(io::stdout(), "{}", line?.text) {
@@ -128,29 +165,45 @@ pub struct Mirror {
     /// Restore the rows and the cursor that the table had before the last rebuild
     #[arg(long, conflicts_with_all = ["follow", "rebuild"])]
     rollback: bool,
+    /// Delete the rows that a rebuild has saved for --rollback after this long, because not every
+    /// erasure can reach them. `forever` keeps them
+    #[arg(long, value_name = "DURATION", default_value = "14d")]
+    keep_old: scrollgate_protocol::Period,
     /// With a partner key: mirror all of its tenants, into tables that have a `tenant` column. The
     /// rows of a tenant that the key no longer has are deleted
     #[arg(long, conflicts_with_all = ["tenant", "rollback"])]
     all_tenants: bool,
+    /// Also keep a view named COLLECTION_columns, with a typed column for each top-level member
+    #[arg(long)]
+    columns: bool,
 }
 
 impl Mirror {
     pub async fn run(self) -> Result<()> {
-        match self.follow {
-            true => run_until_signal(run_blocking(move || self.update_tables())).await,
-            false => run_blocking(move || self.update_tables()).await,
-        }
+        let (follows, feed_args) = (self.follow, &self.table_args.feed_args);
+        let retry_for = feed_args.retry_for_or(if follows { RETRY_FOREVER } else { RETRY_FOR });
+        let feed = feed_args.client(retry_for)?;
+        let reports = Reports::new(&feed);
+        let updating = run_blocking({
+            let reports = reports.clone();
+            move || self.update_tables(feed, retry_for, reports)
+        });
+        let result = if follows { run_until_signal(updating).await } else { updating.await };
+        reports.close().await;
+        result
     }
 
     /// Rolls back, rebuilds or catches up the mirror. With `--follow`, it then applies new changes,
     /// and returns only with an error.
-    fn update_tables(self) -> Result<()> {
-        let TableArgs { feed_args, into, output } = self.table_args;
-        let retry_for = feed_args.retry_for_or(if self.follow { RETRY_FOREVER } else { RETRY_FOR });
-        let feed = feed_args.client(retry_for)?;
+    fn update_tables(self, feed: Feed, retry_for: Duration, reports: Reports) -> Result<()> {
+        let TableArgs { into, output, .. } = self.table_args;
         let table = feed.collection().to_owned();
         if self.all_tenants {
             let mirror = PartnerMirror::open(feed, &into.parse()?, retry_for)?;
+            let mut mirror = mirror.keep_old(self.keep_old.duration()).reporting_to(reports);
+            if self.columns {
+                mirror.keep_views()?;
+            }
             let mirror = if self.follow { mirror.following() } else { mirror };
             return mirror.run(self.rebuild, &mut |tenant, update| match update {
                 TenantUpdate::Verified(tallies, report) => {
@@ -163,24 +216,18 @@ impl Mirror {
             });
         }
         let mut mirror = mirror::Mirror::open(feed, &into.parse()?)?.retry_for(retry_for);
+        mirror = mirror.keep_old(self.keep_old.duration()).reporting_to(reports);
+        if self.columns {
+            mirror.keep_views()?;
+        }
         if self.rollback {
             let count = mirror.roll_back()?;
             let line = format!("{table}: {count} rows are back, with their cursor");
             return output.report(&serde_json::json!({ "table": table, "count": count }), [line]);
         }
-        let (tallies, rebuild_report) = match self.rebuild {
-            true => mirror.rebuild().map(|(tallies, report)| (tallies, Some(report)))?,
-            false => mirror.catch_up()?,
-        };
-        report_verified(output, None, &table, &tallies, rebuild_report)?;
-        if self.follow {
-            loop {
-                // `follow` succeeds only after an expired cursor has forced a rebuild.
-                let (tallies, report) = mirror.follow()?;
-                report_verified(output, None, &table, &tallies, Some(report))?;
-            }
-        }
-        Ok(())
+        mirror.run(self.rebuild, self.follow, |tallies, rebuild_report| {
+            report_verified(output, None, &table, tallies, rebuild_report)
+        })
     }
 }
 

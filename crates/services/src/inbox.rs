@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use futures_util::future::try_join_all;
+use scrollgate_control::Control;
 use scrollgate_log::{
     Error, Lane, Log, Offset, Result,
     format::{BatchId, Command, CommandAction, QueuedChange},
@@ -22,13 +23,19 @@ use crate::{
 #[derive(Clone)]
 pub struct Inbox {
     log: Arc<dyn Log>,
+    control: Arc<Control>,
     view: Arc<View>,
     topics: Arc<TopicMonitor>,
 }
 
 impl Inbox {
-    pub(crate) fn new(log: Arc<dyn Log>, view: Arc<View>, topics: Arc<TopicMonitor>) -> Self {
-        Self { log, view, topics }
+    pub(crate) fn new(
+        log: Arc<dyn Log>,
+        control: Arc<Control>,
+        view: Arc<View>,
+        topics: Arc<TopicMonitor>,
+    ) -> Self {
+        Self { log, control, view, topics }
     }
 
     /// Groups changes into batches by lane. Each lane's batches keep the order of `changes`, and must
@@ -46,9 +53,10 @@ impl Inbox {
             let lane = self.view.lane_of(&queued.change.feed.tenant);
             by_lane.entry(lane).or_default().push((index, queued));
         }
+        let catalog = self.control.catalog();
         Ok(by_lane
             .into_iter()
-            .map(|(lane, changes)| (lane, encode_batches(lane, changes, options)))
+            .map(|(lane, changes)| (lane, encode_batches(lane, changes, options, &catalog)))
             .collect())
     }
 
@@ -70,7 +78,8 @@ impl Inbox {
                     .push(group);
             }
         }
-        let encode = |(lane, groups)| encode_groups(lane, groups, options);
+        let catalog = self.control.catalog();
+        let encode = |(lane, groups)| encode_groups(lane, groups, options, &catalog);
         Ok(by_lane.into_iter().flat_map(encode).collect())
     }
 

@@ -4,12 +4,14 @@
 //! - [`Inbox`] is the only interface for writing to the inbox topic. `/ingest`, the admin routes and
 //!   the sources all use it, so the choice of lane and the limits of a batch are defined once.
 //! - [`enforce_schema`] and [`SchemaWarner`] apply the collections' schemas to changes.
+//! - [`EventLog`] records what operators and the portal's users do.
 //! - [`TopicMonitor`] finds the mistakes that operators make with topics.
 //!
-//! The monitor has the crate's only task. The invariant is that all of a tenant's changes and commands
-//! go to that tenant's lane, in the order in which the caller gave them.
+//! The monitor and the retention of events have the crate's only tasks. The invariant is that all of a
+//! tenant's changes and commands go to that tenant's lane, in the order in which the caller gave them.
 
 mod batch;
+mod events;
 mod inbox;
 mod schemas;
 mod topics;
@@ -21,6 +23,7 @@ use scrollgate_log::Log;
 use scrollgate_view::View;
 
 pub use batch::{BatchOptions, EncodedBatch, EncodedRecord, fits_in_batch};
+pub use events::{EventLog, PendingEvent, UPGRADE_ACTION};
 pub use inbox::Inbox;
 pub use schemas::{SchemaWarner, SchemaWarnings, enforce_schema};
 pub use topics::TopicMonitor;
@@ -32,6 +35,7 @@ pub struct Services {
     pub control: Arc<Control>,
     pub view: Arc<View>,
     pub inbox: Inbox,
+    pub events: Arc<EventLog>,
     pub schema_warner: Arc<SchemaWarner>,
     /// How often to look for history and deletes that have expired.
     pub retention_interval: Duration,
@@ -43,10 +47,11 @@ impl Services {
         control: Arc<Control>,
         view: Arc<View>,
         topics: Arc<TopicMonitor>,
+        events: Arc<EventLog>,
         retention_interval: Duration,
     ) -> Self {
-        let inbox = Inbox::new(Arc::clone(&log), Arc::clone(&view), topics);
+        let inbox = Inbox::new(Arc::clone(&log), Arc::clone(&control), Arc::clone(&view), topics);
         let schema_warner = Arc::new(SchemaWarner::new());
-        Self { log, control, view, inbox, schema_warner, retention_interval }
+        Self { log, control, view, inbox, events, schema_warner, retention_interval }
     }
 }

@@ -59,6 +59,14 @@ impl TopicMonitor {
         self.faults.read().clone()
     }
 
+    /// Fails if the latest check found that the topic does not exist.
+    pub(crate) fn check_exists(&self, topic: &Topic) -> scrollgate_log::Result<()> {
+        let faults = self.faults.read();
+        let missing =
+            faults.iter().find(|fault| fault.topic == *topic && fault.kind == FaultKind::Missing);
+        missing.map_or(Ok(()), |fault| Err(Box::new(fault.clone()).into()))
+    }
+
     /// Fails if the topic of one of these collections could lose a change, or has nowhere to put it.
     pub(crate) fn check_writable<'a>(
         &self,

@@ -17,8 +17,8 @@ use std::{
 };
 
 use scrollgate_control::{Catalog, Control, SharedCatalog};
-use scrollgate_log::{Lane, Log, Partition, Reader, Result, Topic};
-use scrollgate_protocol::{Feed, Timestamp, limits::MIB};
+use scrollgate_log::{Lane, Log, Partition, Reader, Result, Topic, format::Incarnation};
+use scrollgate_protocol::{CollectionName, Feed, Timestamp, limits::MIB};
 use scrollgate_runtime::TaskGroup;
 use tokio::sync::oneshot::{self, error::TryRecvError};
 
@@ -328,22 +328,23 @@ impl Follower {
         }
         let previous = std::mem::replace(&mut self.catalog, catalog);
         self.view.watchers.wake_tenants(|_| true);
+        let removed = removed_projections(&previous, &self.catalog);
         for FollowedLane { lane, stored_state, .. } in &self.lanes {
+            self.announce_to_all_tenants(*lane, &removed)?;
             self.announce_filled_projections(*lane, (stored_state, &previous), stored_state)?;
         }
         self.announce_loaded_collections(&previous)
     }
 
     /// Reports as changed the lane's feeds of each projection that has become readable, which needs both
-    /// the lane's state and the catalog to have it. Every tenant of the lane is included, because its feed
-    /// may be empty now but have had objects under the previous definition.
+    /// the lane's state and the catalog to have it.
     fn announce_filled_projections(
         &self,
         lane: Lane,
         (previous_state, previous_catalog): (&LaneState, &Catalog),
         state: &LaneState,
     ) -> Result<()> {
-        let filled = Vec::from_iter(state.projections.iter().filter(|entry| {
+        let filled = state.projections.iter().filter(|entry| {
             let is_readable = |state: &LaneState, catalog: &Catalog| {
                 let collection = catalog.get(&entry.collection);
                 let projection =
@@ -351,8 +352,19 @@ impl Follower {
                 projection.is_some_and(|projection| state.covers(&entry.collection, projection))
             };
             is_readable(state, &self.catalog) && !is_readable(previous_state, previous_catalog)
-        }));
-        if filled.is_empty() {
+        });
+        let filled = Vec::from_iter(filled.map(|entry| (&entry.collection, entry.incarnation)));
+        self.announce_to_all_tenants(lane, &filled)
+    }
+
+    /// Reports these projections' feeds as changed for every tenant of the lane. A tenant without such a
+    /// feed is included, because its account's cursor may have expired.
+    fn announce_to_all_tenants(
+        &self,
+        lane: Lane,
+        projections: &[(&CollectionName, Incarnation)],
+    ) -> Result<()> {
+        if projections.is_empty() {
             return Ok(());
         }
         self.view.store.read(|rows| {
@@ -360,10 +372,9 @@ impl Follower {
             for row in Snapshot::new(rows, self.view.lanes()).feeds_in_lane(lane, b"")? {
                 let tenant = row?.0.feed.tenant;
                 if last_tenant.replace(tenant.clone()).as_ref() != Some(&tenant) {
-                    self.view.changed_feeds.push(filled.iter().map(|entry| {
-                        let feed =
-                            Feed { tenant: tenant.clone(), collection: entry.collection.clone() };
-                        (ChangedFeed { feed, incarnation: Some(entry.incarnation) }, None)
+                    self.view.changed_feeds.push(projections.iter().map(|&(name, incarnation)| {
+                        let feed = Feed { tenant: tenant.clone(), collection: name.clone() };
+                        (ChangedFeed { feed, incarnation: Some(incarnation) }, None)
                     }));
                 }
             }
@@ -396,4 +407,15 @@ impl Follower {
             Ok(())
         })
     }
+}
+
+/// Returns the projections of `previous` whose definition or collection `current` no longer has.
+fn removed_projections<'a>(
+    previous: &'a Catalog,
+    current: &Catalog,
+) -> Vec<(&'a CollectionName, Incarnation)> {
+    let all = previous.values().flat_map(|collection| {
+        collection.projections.values().map(|projection| (&collection.name, projection.incarnation))
+    });
+    all.filter(|(name, incarnation)| current.is_removed(name, *incarnation)).collect()
 }

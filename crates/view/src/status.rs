@@ -53,6 +53,11 @@ impl LaneStatus {
     pub fn last_decided(&self) -> Option<Offset> {
         Some(self.last_commit.as_ref()?.inbox?.offset)
     }
+
+    /// Returns the number of undecided offsets in an inbox that ends at `inbox_end`.
+    pub fn backlog(&self, inbox_end: Offset) -> u64 {
+        inbox_end.saturating_sub(self.last_decided().map_or(0, |last| last + 1))
+    }
 }
 
 /// The channels through which the follower publishes one lane's progress.

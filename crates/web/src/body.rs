@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use axum::{
     body::{BodyDataStream, HttpBody},
     extract::{FromRequest, Request},
+    http::header::EXPECT,
 };
 use bytes::Bytes;
 use futures_util::StreamExt;
@@ -15,6 +16,9 @@ use crate::{Code, Problem};
 /// A body that keeps arriving more slowly than this eventually times out. Otherwise a client could
 /// hold memory indefinitely by sending one byte at a time.
 const MIN_BYTES_PER_SECOND: f64 = (16 * KIB) as f64;
+
+/// The maximum time for reading and discarding the body of a refused request.
+const DISCARD_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// How long the server waits for a stalled client. The listener adds it to the extensions of every
 /// request.
@@ -43,7 +47,24 @@ impl<S: Sync> FromRequest<S> for BodyReader {
     }
 }
 
+/// Calls [`BodyReader::discard`] for a request that is refused before its handler has run.
+pub async fn discard_body(request: Request) {
+    // A client that sent `Expect` sends no body until the server starts to read.
+    if !request.headers().contains_key(EXPECT) && !request.body().is_end_stream() {
+        let Ok(body) = BodyReader::from_request(request, &()).await;
+        body.discard();
+    }
+}
+
 impl BodyReader {
+    /// Reads and discards the rest of the body in a separate task. If the connection closed while the
+    /// client was still sending, the client would see a connection reset instead of the error response.
+    pub fn discard(mut self) {
+        tokio::spawn(tokio::time::timeout(DISCARD_TIMEOUT, async move {
+            while let Ok(Some(_)) = self.next().await {}
+        }));
+    }
+
     /// Returns a lower bound on the number of unread bytes. It is 0 if the client did not declare
     /// the body's length.
     pub fn min_remaining(&self) -> u64 {

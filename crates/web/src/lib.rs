@@ -6,7 +6,8 @@
 //! - [`Query`], [`Path`] and [`Json`] replace axum's extractors of the same names, so that invalid
 //!   input also gets a [`Problem`].
 //! - [`BodyReader`] reads a request body, and times out a client that sends it too slowly.
-//! - [`Tokens`] checks the provider's admin and ingest tokens.
+//! - [`Tokens`] finds the [`Operator`] whose token a request has, and checks its role.
+//! - [`EventSubject`] lets a handler add to its request's event.
 //! - [`Prefer`] parses the `Prefer` header.
 //! - [`ListParameters`] and [`next_link`] paginate a response. [`find_next_link`] is for code that
 //!   reads a paginated response.
@@ -16,6 +17,7 @@
 //! metric, because a URL can contain a credential.
 
 mod body;
+mod event;
 mod extract;
 mod link;
 mod list;
@@ -24,11 +26,12 @@ mod prefer;
 mod problem;
 mod tokens;
 
-pub use body::{BodyReader, ClientTimeout};
+pub use body::{BodyReader, ClientTimeout, discard_body};
+pub use event::EventSubject;
 pub use extract::{Json, LargeJson, NoParameters, Path, Query};
 pub use link::{MalformedLink, find_next_link};
 pub use list::{ListParameters, next_link, page_size};
 pub use observe::{Caller, observe};
 pub use prefer::{PREFERENCE_APPLIED, Prefer};
 pub use problem::{Code, ForShard, Problem, ProblemBody};
-pub use tokens::{TokenRole, Tokens, bearer};
+pub use tokens::{Operator, TokenRole, Tokens, bearer};

@@ -1,44 +1,85 @@
 //! Checks the bearer tokens with which the provider calls the private listener.
 
+use std::sync::Arc;
+
 use axum::http::{HeaderMap, HeaderValue, header::AUTHORIZATION};
 use secrecy::{ExposeSecret, SecretString};
+use serde::Serialize;
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
 use crate::{Code, Problem};
 
-/// What a token allows. The variants are in ascending order of privilege, so an admin token is also
-/// accepted where the ingest token is required.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+/// What a token allows.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
 pub enum TokenRole {
+    /// Only `/ingest`.
     Ingest,
+    /// Only the admin routes that read, except the export.
+    Support,
+    /// Everything.
     Admin,
 }
 
-/// The SHA-256 hashes of the accepted tokens, each with its role. Hashes have a fixed length and
+/// Whom a token belongs to. It is in the extensions of a request whose token has been checked.
+#[derive(Debug, Clone)]
+pub struct Operator {
+    /// The actor of the operator's events.
+    pub name: Arc<str>,
+    pub role: TokenRole,
+}
+
+/// The SHA-256 hashes of the accepted tokens, each with its operator. Hashes have a fixed length and
 /// are compared in constant time, so the response time reveals nothing about a token.
-pub struct Tokens(Vec<([u8; 32], TokenRole)>);
+pub struct Tokens(Vec<([u8; 32], Operator)>);
 
 impl Tokens {
+    /// The names of the operators who have the shared admin token and the shared ingest token.
+    pub const ADMIN_NAME: &str = "admin";
+    pub const INGEST_NAME: &str = "ingest";
+
+    /// Accepts the shared tokens. A token that is in both lists is an admin token.
     pub fn new(admin: &[SecretString], ingest: &[SecretString]) -> Self {
-        let hash = |token: &SecretString| Sha256::digest(token.expose_secret()).into();
-        let admin = admin.iter().map(|token| (hash(token), TokenRole::Admin));
-        Self(admin.chain(ingest.iter().map(|token| (hash(token), TokenRole::Ingest))).collect())
+        let mut tokens = Self(Vec::new());
+        for token in admin {
+            tokens.add(token, Operator { name: Self::ADMIN_NAME.into(), role: TokenRole::Admin });
+        }
+        for token in ingest {
+            tokens.add(token, Operator { name: Self::INGEST_NAME.into(), role: TokenRole::Ingest });
+        }
+        tokens
     }
 
-    /// Fails with 401 unless the request has a token whose role is `needed` or higher.
-    pub fn require(&self, needed: TokenRole, headers: &HeaderMap) -> Result<(), Problem> {
-        let is_accepted = |token: &str| {
-            let offered = Sha256::digest(token);
-            self.0.iter().any(|(hash, role)| *role >= needed && bool::from(hash.ct_eq(&offered)))
-        };
-        if headers.get(AUTHORIZATION).and_then(bearer).is_some_and(is_accepted) {
-            return Ok(());
+    /// Returns whether the operator stands for one of the shared tokens.
+    pub fn is_shared(operator: &Operator) -> bool {
+        [Self::ADMIN_NAME, Self::INGEST_NAME].contains(&&*operator.name)
+    }
+
+    pub fn add(&mut self, token: &SecretString, operator: Operator) {
+        self.0.push((Sha256::digest(token.expose_secret()).into(), operator));
+    }
+
+    /// Returns the first operator who was given this token.
+    pub fn owner(&self, token: &str) -> Option<&Operator> {
+        let offered = Sha256::digest(token);
+        self.0.iter().find(|(hash, _)| hash.ct_eq(&offered).into()).map(|(_, operator)| operator)
+    }
+
+    /// Returns the request's operator if its role is `needed` or `admin`. Otherwise fails with 403 for
+    /// `support`, and with 401 for any other token.
+    pub fn require(&self, needed: TokenRole, headers: &HeaderMap) -> Result<&Operator, Problem> {
+        match headers.get(AUTHORIZATION).and_then(bearer).and_then(|token| self.owner(token)) {
+            Some(operator) if [needed, TokenRole::Admin].contains(&operator.role) => Ok(operator),
+            Some(Operator { role: TokenRole::Support, .. }) => Err(Code::Forbidden.because(
+                "the role `support` may only read, and may not export; this needs the role `admin`",
+            )),
+            _ if needed == TokenRole::Ingest => Err(Code::Unauthorized
+                .because("send the ingest token as `Authorization: Bearer <token>`")),
+            _ => Err(Code::Unauthorized.because(
+                "this needs the admin token or an operator's, as `Authorization: Bearer <token>`",
+            )),
         }
-        Err(Code::Unauthorized.because(match needed {
-            TokenRole::Ingest => "send the ingest token as `Authorization: Bearer <token>`",
-            TokenRole::Admin => "this needs the admin token, as `Authorization: Bearer <token>`",
-        }))
     }
 }
 

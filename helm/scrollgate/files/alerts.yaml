@@ -63,6 +63,23 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} cannot renew its token for Kafka."
           runbook_url: docs/runbook.md#scrollgatekafkatokenfailing
+      - alert: ScrollgateEventsFailing
+        expr: sum by (namespace) (increase(scrollgate_event_failures_total[5m])) > 0
+        for: 3m
+        labels: {severity: warning, kind: late}
+        annotations:
+          summary: Events cannot be stored, so admin and portal requests are refused.
+          runbook_url: docs/runbook.md#scrollgateeventsfailing
+      - alert: ScrollgateConsumersUntracked
+        expr: >-
+          min by (namespace, instance) (scrollgate_consumer_tracking_up) == 0
+          or sum by (namespace, instance) (rate(scrollgate_consumer_save_failures_total[2m])) > 0
+          or sum by (namespace, instance) (rate(scrollgate_consumer_updates_dropped_total[2m])) > 0
+        for: 10m
+        labels: {severity: warning, kind: late}
+        annotations:
+          summary: "{{ $labels.instance }} cannot record its consumers, so a wrong copy could go unnoticed."
+          runbook_url: docs/runbook.md#scrollgateconsumersuntracked
       - alert: ScrollgateShardUnreachable
         expr: sum by (namespace) (rate(scrollgate_shard_failures_total[2m])) > 0
         for: 3m
@@ -70,13 +87,6 @@ groups:
         annotations:
           summary: Gateways cannot forward requests to another shard.
           runbook_url: docs/runbook.md#scrollgateshardunreachable
-      - alert: ScrollgateProjectionLoading
-        expr: max by (namespace, lane) (scrollgate_projections_loading) > 0
-        for: 20m
-        labels: {severity: warning, kind: late}
-        annotations:
-          summary: "A projection is still being filled in lane {{ $labels.lane }}, so its readers get 503."
-          runbook_url: docs/runbook.md#scrollgateprojectionloading
       - alert: ScrollgateProjectionLoading
         expr: max by (namespace, lane) (scrollgate_projections_loading) > 0
         for: 20m
@@ -131,12 +141,6 @@ groups:
         annotations:
           summary: An object or a feed could not be projected.
           runbook_url: docs/runbook.md#scrollgateprojectionfailed
-      - alert: ScrollgateProjectionFailed
-        expr: sum by (namespace) (increase(scrollgate_projection_failures_total[15m])) > 0
-        labels: {severity: warning, kind: wrong}
-        annotations:
-          summary: An object or a feed could not be projected.
-          runbook_url: docs/runbook.md#scrollgateprojectionfailed
       - alert: ScrollgateChangesRejected
         expr: sum by (namespace) (increase(scrollgate_decided_changes_total{outcome="rejected"}[15m])) > 0
         labels: {severity: warning, kind: wrong}
@@ -149,6 +153,14 @@ groups:
         annotations:
           summary: Objects that do not match their collection's schema were published.
           runbook_url: docs/runbook.md#scrollgateschemawarnings
+      # A consumer that repairs its copy by itself does so within the delay.
+      - alert: ScrollgateCopyWrong
+        expr: sum by (namespace) (max by (namespace, lane) (scrollgate_consumers_wrong)) > 0
+        for: 5m
+        labels: {severity: warning, kind: wrong}
+        annotations:
+          summary: "{{ $value }} of the tenants' copies differ from their feeds."
+          runbook_url: docs/runbook.md#scrollgatecopywrong
       - alert: ScrollgateSourceStopped
         expr: max by (namespace, source) (scrollgate_source_state{state="stopped"}) > 0
         labels: {severity: critical, kind: wrong}

@@ -86,6 +86,12 @@ to it. Numeric settings are environment variables (see _pod.tpl), and sources ar
 {{- range $kind, $settings := pick .Values.auth "jwt" "forward" -}}
 {{- if $settings }}{{ $_ := set $config.auth $kind $settings }}{{ end -}}
 {{- end -}}
+{{- with .Values.portal }}{{ $_ := set $config "portal" . }}{{ end -}}
+{{- $operators := dict -}}
+{{- range $name, $operator := .Values.auth.operators -}}
+{{- $_ := set $operators $name (dict "role" $operator.role "token_env" (include "scrollgate.tokenVariable" $name)) -}}
+{{- end -}}
+{{- with $operators }}{{ $_ := set $config "operators" . }}{{ end -}}
 {{- /* A schema is passed as JSON text, because toToml cannot write null, and turns integers into floats. */ -}}
 {{- $_ := set $config "collections" (deepCopy $config.collections) -}}
 {{- range $config.collections -}}
@@ -97,6 +103,24 @@ to it. Numeric settings are environment variables (see _pod.tpl), and sources ar
 {{- range $name, $source := . }}
 {{ toJson $name }} = {{ include "scrollgate.inline" $source }}
 {{- end }}
+{{- end -}}
+{{- end }}
+
+{{/* The variable with an operator's token. The argument is its name, which may not be valid in a variable's name. */}}
+{{- define "scrollgate.tokenVariable" -}}
+OPERATOR_TOKEN_{{ sha256sum . | trunc 12 | upper }}
+{{- end }}
+
+{{/* The URL at which tenants reach the gateways, or an empty string if it is not known. */}}
+{{- define "scrollgate.publicUrl" -}}
+{{- with .Values -}}
+{{- if .publicUrl -}}
+{{ .publicUrl }}
+{{- else if .ingress.enabled -}}
+{{ ternary "http" "https" (empty .ingress.tlsSecret) }}://{{ .ingress.host }}
+{{- else if and .httpRoute.enabled .httpRoute.hostnames -}}
+https://{{ first .httpRoute.hostnames }}
+{{- end -}}
 {{- end -}}
 {{- end }}
 

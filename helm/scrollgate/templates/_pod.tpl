@@ -51,6 +51,9 @@ spec:
           "SCROLLGATE_LANES" (toJson $kafka.lanes)
           "SCROLLGATE_TENANT_REQUESTS_PER_SECOND" (toJson .Values.quotas.requestsPerSecond)
           "SCROLLGATE_TENANT_STREAMS" (toJson .Values.quotas.streams)
+          "SCROLLGATE_CONSUMER_RETENTION" .Values.consumerRetention
+          "SCROLLGATE_PUBLIC_URL" (include "scrollgate.publicUrl" .)
+          "SCROLLGATE_EVENT_RETENTION" .Values.eventRetention
           "SCROLLGATE_CORS_ORIGINS" (join "," .Values.corsOrigins)
           "SCROLLGATE_HINTS_ALLOW_NETWORKS" (join "," .Values.hintsAllowNetworks)
           "SCROLLGATE_LOG" .Values.log.filter
@@ -80,6 +83,11 @@ spec:
         - name: SCROLLGATE_INGEST_TOKEN
           valueFrom:
             secretKeyRef: {name: {{ quote .Values.auth.existingSecret }}, key: {{ quote .Values.auth.ingestTokenKey }}, optional: true}
+        {{- range $name, $operator := .Values.auth.operators }}
+        - name: {{ include "scrollgate.tokenVariable" $name }}
+          valueFrom:
+            secretKeyRef: {name: {{ quote $.Values.auth.existingSecret }}, key: {{ quote $operator.tokenKey }}}
+        {{- end }}
         {{- with $own.extraEnv }}{{ toYaml . | nindent 8 }}{{ end }}
       ports:
         - {name: public, containerPort: 8080}

@@ -5,9 +5,12 @@ use scrollgate_harness::{Call, Process, wait_until};
 use serde_json::json;
 
 use super::{SECRET, assert_refused, erase, history, personal};
-use crate::mirror_fixture::{MirrorFixture, on_both_databases};
+use crate::mirror_fixture::{MirrorFixture, on_both_databases, start_following};
 
-on_both_databases!(an_erased_object_leaves_every_table);
+on_both_databases!(
+    an_erased_object_leaves_every_table,
+    saved_rows_expire_because_a_narrowed_projection_hides_their_erasures
+);
 
 /// Returns the ids that have [`SECRET`] in any table of the database, with repeats.
 fn ids_with_secret(fixture: &MirrorFixture) -> Vec<String> {
@@ -106,4 +109,44 @@ fn a_partners_mirror_erases_only_the_one_tenants_row() {
     acme.write(erase("b"));
     fixture.run("mirror --all-tenants --rebuild").success();
     assert_eq!(ids_with_secret(&fixture), ["a", "a", "b", "b"]);
+    fixture.run("mirror --all-tenants --keep-old 0s").success();
+    assert_eq!(ids_with_secret(&fixture), ["a", "b"]);
+}
+
+fn saved_rows_expire_because_a_narrowed_projection_hides_their_erasures(
+    mut fixture: MirrorFixture,
+) {
+    fixture.acme.key = fixture.acme.create_key(json!({ "projection": "v1" })).1;
+    let acme = &fixture.acme;
+    let keep_only = |values| {
+        let request = acme.admin(Method::PUT, "/collections/users/projections/v1");
+        request.json(&json!({ "where": { "/n": values } })).expect(200);
+        fixture.run("mirror").success();
+    };
+    acme.write(json!([personal("a", 1), personal("b", 2)]));
+    keep_only(json!([1, 2]));
+    keep_only(json!([2]));
+    acme.write(erase("a"));
+    fixture.run("mirror").success();
+    assert_eq!(ids_with_secret(&fixture), ["a", "b", "b"]);
+
+    fixture.run("mirror --keep-old 1ms").success();
+    assert_eq!(ids_with_secret(&fixture), ["b"]);
+    assert_refused(fixture.run("mirror --rollback"), "--keep-old");
+}
+
+#[test]
+fn a_following_mirror_deletes_saved_rows_whose_erasure_was_lost_by_emptying_the_feed() {
+    let fixture = MirrorFixture::new(scrollgate_harness::Database::sqlite());
+    let acme = &fixture.acme;
+    acme.write(personal("a", 1));
+    fixture.run("mirror").success();
+    acme.write(erase("a"));
+    crate::loading_and_deletion::empty_feed(acme);
+    acme.write(json!({ "object": { "id": "b" } }));
+    crate::loading_and_deletion::finish_loading(acme);
+    let _mirror = start_following(&mut fixture.command("mirror --rebuild --follow --keep-old 2s"));
+    let sql = "SELECT name FROM sqlite_schema WHERE name LIKE '_scrollgate_old_%'";
+    wait_until("the saved rows to expire", || fixture.database.query(sql).is_empty());
+    assert_eq!(ids_with_secret(&fixture), [""; 0]);
 }

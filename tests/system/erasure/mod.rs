@@ -19,6 +19,7 @@ use serde_json::{Value, json};
 
 use crate::{
     acme::{Acme, field_values, upserts},
+    shards::ShardedDeployment,
     sources,
 };
 
@@ -229,4 +230,48 @@ fn a_lagging_gateway_serves_no_erased_version_and_a_source_can_erase() {
         acme.users("/objects?id=b").expect(200).lines()[0]["erase"] == true
     });
     assert_eq!(acme.replica().changes_read, 80 + 2);
+}
+
+#[test]
+fn a_long_history_is_hidden_at_once_and_deleted_in_steps() {
+    // Pruning then runs only when the node starts.
+    let node = Node::start(|serve| _ = serve.env("SCROLLGATE_RETENTION_INTERVAL", "1h"));
+    let acme = Acme::on(node.ready());
+    acme.put_collection("users", json!({ "history": "forever" }));
+    let kept = |n: u32| json!({ "object": { "id": "kept", "n": n } });
+    acme.write(
+        (0..11_000).map(|n| if n % 1_000 == 0 { kept(n) } else { personal("a", n) }).collect(),
+    );
+    acme.write(
+        json!([erase("a"), { "object": { "id": "a" } }, { "object": { "id": "a", "n": 1 } }]),
+    );
+    let page = acme.users("").expect(200);
+    assert!(!page.text().contains(SECRET));
+    assert_eq!(page.lines().len(), 11 + 3 + 1);
+
+    // The erasure itself has deleted 5,000 of the object's 10,989 lines.
+    acme.stop(Signal::SIGTERM).success();
+    acme.resume();
+    wait_until("the pruning", || acme.metric("scrollgate_view_pruned_changes_total") == 5_989.0);
+    assert_eq!(acme.users("").expect(200).text(), page.text());
+}
+
+#[test]
+#[ignore = "needs Kafka; use tests/run"]
+fn an_erasure_through_one_shard_takes_effect_in_the_other() {
+    let deployment = ShardedDeployment::start();
+    let gateways = &deployment.gateways;
+    for (holder, tenant) in ["21", "abc"].into_iter().enumerate() {
+        deployment.write(holder, json!([personal("a", 1), personal("a", 2)]));
+        let path = format!("/ingest?tenant={tenant}&collection=users");
+        gateways[1 - holder].admin(Method::POST, &path).json(&erase("a")).expect(200);
+        for (gateway, path) in gateways.iter().flat_map(|it| [(it, "/users"), (it, "/_all")]) {
+            let page = gateway.feed(&deployment.keys[holder], path).expect(200);
+            assert!(!page.text().contains(SECRET) && page.text().contains(r#""erase":true"#));
+        }
+    }
+    let file = gateways[0].data_dir().join("export.ndjson");
+    Process::run(gateways[0].command(&["export"]).arg(&file)).success();
+    let export = fs::read_to_string(file).unwrap();
+    assert_eq!((export.contains(SECRET), export.matches(r#""erase":true"#).count()), (false, 2));
 }

@@ -3,7 +3,9 @@
 use std::{collections::BTreeSet, fs, process::Command};
 
 use reqwest::Method;
-use scrollgate_harness::{Call, Database, Node, Process, assert_mentions, scrollgate, wait_until};
+use scrollgate_harness::{
+    Call, Database, Mock, MockResponse, Node, Process, assert_mentions, scrollgate, wait_until,
+};
 use serde_json::{Value, json};
 
 use super::{
@@ -181,8 +183,9 @@ fn many_tenants_need_few_connections_and_one_that_is_held_stops_no_other() {
     let arguments = ["mirror", "--all-tenants", "--follow"];
     let mut mirror = Process::start(&mut partner.command_into(&database, "users", &arguments));
     mirror.until("every tenant", |mirror| (mirror.stdout().lines().count() == 60).then_some(()));
-    assert!(node.metric(r#"scrollgate_connections{listener="public"}"#) <= 3.0);
-    assert!(fs::read_dir(format!("/proc/{}/fd", mirror.id())).unwrap().count() < 30);
+    // The mirror keeps the connections of 16 prefetched pages, and those of its reports.
+    assert!(node.metric(r#"scrollgate_connections{listener="public"}"#) <= 30.0);
+    assert!(fs::read_dir(format!("/proc/{}/fd", mirror.id())).unwrap().count() < 55);
 
     // Both cursors expire. The new feed of t0 is too small for an automatic rebuild.
     for tenant in ["t0", "t1"] {
@@ -221,4 +224,30 @@ fn tail_and_a_plain_mirror_read_one_of_a_partners_tenants() {
 
     partner.set_tenants(&["b"]);
     tail.wait().failure("no such tenant");
+}
+
+#[test]
+fn a_mirror_requests_the_first_pages_of_16_tenants_at_once() {
+    let page = |line: Value| {
+        MockResponse::ok(format!("{line}\n")).with_header("content-type", "application/x-ndjson")
+    };
+    // Each tenant has two pages, and no objects.
+    let gateway = Mock::start(move |request| match (request.uri.path(), request.uri.query()) {
+        ("/tenants", _) => {
+            let entry = |number| json!({ "tenant": format!("t{number:02}"), "cursor": "2" });
+            MockResponse::ok(json!({ "tenants": Vec::from_iter((0..20).map(entry)) }))
+        }
+        (_, Some("cursor=")) => page(json!({ "cursor": "1", "operation": "unknown" })),
+        _ => page(json!({
+            "cursor": "2", "operation": "checkpoint", "count": 0, "checksum": "0".repeat(32),
+        })),
+    });
+    let database = Database::sqlite();
+    let mut mirror = scrollgate();
+    mirror.args(["mirror", &gateway.url("/feed/users"), "--all-tenants", "--into"]);
+    let report = Process::run(mirror.arg(database.target()).env("SCROLLGATE_KEY", "key")).success();
+    assert_eq!(report.matches("verified 0 objects").count(), 20);
+    let queries = gateway.received().into_iter().filter_map(|it| Some(it.uri.query()?.to_owned()));
+    let before_second_page = queries.take_while(|query| query != "cursor=1");
+    assert_eq!(before_second_page.filter(|query| query == "cursor=").count(), 16);
 }

@@ -32,7 +32,7 @@ use crate::{
 /// The start of every partner key's id. In the id of any other key, digits follow `key_`.
 const ID_PREFIX: &str = "key_partner";
 
-fn is_partner_id(id: &str) -> bool {
+pub fn is_partner_id(id: &str) -> bool {
     id.starts_with(ID_PREFIX)
 }
 
@@ -136,8 +136,9 @@ impl Control {
         self.append_partner_record(record).await
     }
 
-    /// Takes a tenant out of every partner key, including any whose record is still on its way.
-    pub(crate) async fn erase_from_partner_keys(&self, tenant: &Tenant) -> Result<(), Error> {
+    /// Takes a tenant out of every partner key, including any whose record is still on its way. The
+    /// same record ends the tenant's portal tokens.
+    pub(crate) async fn record_erasure(&self, tenant: &Tenant) -> Result<(), Error> {
         self.catch_up().await?;
         // A log at level 1 has no partner keys, and the first release could not read the record.
         if self.level() < 2 {

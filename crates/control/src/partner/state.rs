@@ -141,6 +141,11 @@ impl Partners {
         PartnerRecord::Key { key, revision, known_erasures }
     }
 
+    /// Returns the number of the tenant's last erasure, or 0 if it has never been erased.
+    pub fn last_erasure(&self, tenant: &Tenant) -> u64 {
+        self.erasures.get(tenant).copied().unwrap_or(0)
+    }
+
     pub fn next_erasure(&self, tenant: &Tenant) -> PartnerRecord {
         // After an accepted loss of records, a key can know an erasure whose own record is gone.
         let known = self.keys_of(tenant).map(|id| self.by_id[id].members[tenant].known_erasure);

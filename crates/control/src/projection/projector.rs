@@ -9,13 +9,12 @@ use scrollgate_protocol::{Digest, Object, json, limits};
 
 use super::{
     Projection,
-    document::{Node, selects_element, string_length},
+    document::{Node, selects_element},
+    fingerprint::fingerprint,
 };
 
 /// The maximum length of one pointer.
 const MAX_POINTER_BYTES: usize = 512;
-/// Two different numbers of up to this many characters never round to the same double.
-const EXACT_NUMBER_BYTES: usize = 15;
 
 /// The unescaped tokens of a JSON Pointer.
 type Path = Vec<String>;
@@ -146,14 +145,7 @@ impl Projector {
         root.write_to(&mut text);
         let text = json::escape_line_separators(&text).into_owned();
         let digest = Digest::of_text(id, &text)?;
-        // The writer skips a change whose hashes are the stored ones. The order of the members must not
-        // count, or a provider that does not keep it would reveal its changes to hidden members. So the
-        // exact text is hashed only where the digest could miss a change to a number.
-        let fingerprint = if has_inexact_number(text.as_bytes()) {
-            Digest::of(&[text.as_bytes()])
-        } else {
-            digest
-        };
+        let fingerprint = fingerprint(digest, &text)?;
         Ok(Some(Object { text, digest, fingerprint }))
     }
 }
@@ -220,20 +212,4 @@ fn rename(scope: &mut Node, renames: &BTreeMap<Path, Path>) {
     for (target, value) in moved.into_iter().filter(|(_, value)| !value.is_removed()) {
         scope.put(target, value);
     }
-}
-
-/// Returns whether the JSON has a number that could differ from another one with the same digest.
-fn has_inexact_number(json: &[u8]) -> bool {
-    let (mut at, mut length) = (0, 0);
-    while at < json.len() {
-        match json[at] {
-            b'"' => at += string_length(&json[at..]) - 1,
-            b'0'..=b'9' | b'.' if length < EXACT_NUMBER_BYTES => length += 1,
-            b'0'..=b'9' | b'.' => return true,
-            b'e' | b'E' if length > 0 => return true,
-            _ => length = 0,
-        }
-        at += 1;
-    }
-    false
 }

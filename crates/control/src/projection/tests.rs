@@ -54,15 +54,28 @@ fn projected_objects_match_the_examples() {
 
 #[test]
 fn the_hashes_ignore_the_order_of_members_but_no_digit() {
-    let hashes = |object| {
-        let projected = apply("{}", object).unwrap().unwrap();
+    // X and Y round to the same double.
+    let hashes = |object: &str| {
+        let object = object.replace('X', "0.10000000000000000001");
+        let object = object.replace('Y', "0.10000000000000000002");
+        let projected = apply("{}", &object).unwrap().unwrap();
         (projected.digest, projected.fingerprint)
     };
-    assert_eq!(hashes(r#"{"a":1,"b":true}"#), hashes(r#"{"b":true,"a":1}"#));
-    assert_ne!(
-        hashes(r#"{"a":0.10000000000000000001}"#),
-        hashes(r#"{"a":0.10000000000000000002}"#)
-    );
+    for (left, right) in [
+        (r#"{"a":1,"b":true}"#, r#"{"b":true,"a":1}"#),
+        (r#"{"a":X,"b":[{"c":Y,"d":"]"},[]]}"#, r#"{"b":[{"d":"]","c":Y},[]],"\u0061":X}"#),
+        (r#"{"a":820982911946154508,"b":1e2}"#, r#"{"b":1e2,"a":820982911946154508}"#),
+    ] {
+        assert_eq!(hashes(left), hashes(right), "{left}");
+    }
+    for (left, right) in [
+        (r#"{"a":X}"#, r#"{"a":Y}"#),
+        (r#"{"a":X,"b":Y}"#, r#"{"a":Y,"b":X}"#),
+        (r#"{"a":[X,Y]}"#, r#"{"a":[Y,X]}"#),
+        (r#"{"a":9007199254740993}"#, r#"{"a":"9007199254740993"}"#),
+    ] {
+        assert_ne!(hashes(left), hashes(right), "{left}");
+    }
 }
 
 /// Applies JSON settings to the collection `users`.
@@ -123,6 +136,6 @@ fn stored_format_of_a_private_collection_with_a_projection() {
     assert_eq!(serde_json::from_str::<Collection>(&json).unwrap(), collection);
     insta::assert_snapshot!(
         json.replace(&format!(r#""token":{}"#, collection.projections["p"].token), r#""token":7"#),
-        @r#"{"name":"users","incarnation":1,"id_field":"id","history":"1h","tombstone_retention":"forever","loading":false,"private":true,"privacy_changes":1,"projections":{"p":{"incarnation":2147549186,"token":7,"earlier_privacy_changes":1,"definition":{"include":["/id"],"exclude":["/a"],"rename":{"/b":"/c"},"where":{"/d":[1]},"meta":true}}},"retired_projections":{"p":2147549185}}"#
+        @r#"{"name":"users","incarnation":1,"id_field":"id","history":"1h","tombstone_retention":"forever","loading":false,"private":true,"privacy_changes":1,"projections":{"p":{"incarnation":2147549186,"token":7,"definition":{"include":["/id"],"exclude":["/a"],"rename":{"/b":"/c"},"where":{"/d":[1]},"meta":true}}},"retired_projections":{"p":2147549185},"public_projection_changes":{"p":1}}"#
     );
 }

@@ -45,6 +45,8 @@ struct EndpointResponse {
     expires_at: Option<Timestamp>,
     history_from: Option<Timestamp>,
     projection: Option<ProjectionName>,
+    #[serde(default)]
+    consumer: Value,
 }
 
 /// A validated [`EndpointResponse`]. The cache holds this instead of a [`Grant`], so that each
@@ -56,6 +58,7 @@ struct Permissions {
     expires_at: Option<Timestamp>,
     history_from: Option<Timestamp>,
     projection: Option<ProjectionName>,
+    holder: Option<String>,
 }
 
 /// A caching client for the provider's forward endpoint.
@@ -93,10 +96,16 @@ impl ForwardAuth {
         let cached = self.cache.try_get_with(Sha256::digest(authorization).into(), fetch).await;
         let permissions =
             cached.map_err(|_| Problem::retry_later("the credential cannot be checked now"))?;
-        let Permissions { tenant, collections, expires_at, history_from, projection } =
+        let Permissions { tenant, collections, expires_at, history_from, projection, holder } =
             permissions.ok_or_else(invalid_credential)?;
-        let grant =
-            Grant { collections, expires_at, history_from, projection, ..Grant::unlimited(tenant) };
+        let grant = Grant {
+            collections,
+            expires_at,
+            history_from,
+            projection,
+            holder,
+            ..Grant::unlimited(tenant)
+        };
         if grant.is_valid() { Ok(grant) } else { Err(invalid_credential()) }
     }
 
@@ -114,8 +123,14 @@ impl ForwardAuth {
         if response.status() == 401 {
             return Ok(None);
         }
-        let EndpointResponse { tenant, collections, expires_at, history_from, projection } =
-            remote::read_json(response).await?;
+        let EndpointResponse {
+            tenant,
+            collections,
+            expires_at,
+            history_from,
+            projection,
+            consumer,
+        } = remote::read_json(response).await?;
         let tenant = remote::parse_tenant(&tenant)
             .ok_or("the response's `tenant` is not a valid tenant name")?;
         Ok(Some(Permissions {
@@ -124,6 +139,7 @@ impl ForwardAuth {
             expires_at,
             history_from,
             projection,
+            holder: remote::parse_holder(&consumer),
         }))
     }
 

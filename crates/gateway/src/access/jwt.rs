@@ -205,7 +205,8 @@ impl JwtVerifier {
                 .or_else(|| self.settings.collections_required.then(BTreeSet::new)),
             expires_at: Some(Timestamp((expires_at * 1000.0) as u64)),
             projection,
-            sees_private: false,
+            private: scrollgate_control::PrivateAccess::IfNamed,
+            holder: remote::parse_holder(&claims["sub"]),
             revoked: withdrawn.clone(),
         };
         // `jsonwebtoken` allows a minute of leeway for both `nbf` and `exp`. Leeway is wanted only

@@ -1,16 +1,18 @@
 //! Authentication: determines who sent a request, and which feeds they may read.
 //!
-//! A handler takes [`Admin`] to require the admin token, or [`Access`] to require a tenant's
+//! A handler takes [`Admin`] to require an operator's token, or [`Access`] to require a tenant's
 //! credential. [`Authenticator`] supports three kinds of tenant credential, and tries them in this
 //! order: a key that scrollgate issued, a JWT that the provider signed ([`jwt`]), and any
 //! credential that the provider's forward endpoint accepts ([`forward_auth`]). A partner key
-//! also needs a header that chooses its tenant ([`partner`]).
+//! also needs a header that chooses its tenant ([`partner`]). A portal token ([`portal`]) is checked
+//! like a key.
 
 mod claims;
 mod forward_auth;
 mod jwks;
 mod jwt;
 mod partner;
+mod portal;
 mod remote;
 
 use std::{ops::Deref, sync::Arc};
@@ -19,16 +21,19 @@ use axum::{
     extract::FromRequestParts,
     http::{HeaderMap, HeaderValue, header::AUTHORIZATION, request::Parts},
 };
-use scrollgate_control::{ActiveKey, Control, Grant, Key};
+use scrollgate_control::{ActiveKey, Control, Grant, Key, PortalSession, PrivateAccess};
 use scrollgate_protocol::Tenant;
 use scrollgate_runtime::TaskGroup;
-use scrollgate_web::{Code, Problem, TokenRole, bearer};
+use scrollgate_web::{Code, Operator, Problem, bearer};
 use serde::Deserialize;
 
-pub use self::partner::{KeyAccess, TenantHeader, vary_by_tenant};
 use self::{
     forward_auth::{ForwardAuth, ForwardSettings},
     jwt::{JwtVerifier, ValidJwtSettings},
+};
+pub use self::{
+    partner::{KeyAccess, TenantHeader, vary_by_tenant},
+    portal::PortalAccess,
 };
 use crate::Gateway;
 
@@ -41,17 +46,15 @@ pub struct AuthSettings {
     forward: Option<ForwardSettings>,
 }
 
-/// An extractor that rejects a request unless it has the admin token.
-pub struct Admin;
+/// An extractor for the operator whom the listener's middleware has admitted to this route.
+pub struct Admin(pub Operator);
 
 impl FromRequestParts<Arc<Gateway>> for Admin {
     type Rejection = Problem;
 
-    async fn from_request_parts(
-        parts: &mut Parts,
-        gateway: &Arc<Gateway>,
-    ) -> Result<Self, Problem> {
-        gateway.tokens.require(TokenRole::Admin, &parts.headers).map(|()| Self)
+    async fn from_request_parts(parts: &mut Parts, _: &Arc<Gateway>) -> Result<Self, Problem> {
+        let operator = parts.extensions.get().cloned();
+        operator.map(Self).ok_or_else(|| Code::Unauthorized.because("this needs the admin token"))
     }
 }
 
@@ -71,6 +74,8 @@ enum Credential {
     Key { id: String },
     /// A partner key. The grant is for one of its tenants, once that has been chosen.
     Partner { key: Arc<ActiveKey> },
+    /// A portal token.
+    Portal,
     /// A JWT that the provider signed.
     Jwt,
     /// A credential that the forward endpoint accepted. The header is kept for revalidation.
@@ -87,9 +92,9 @@ impl Deref for Access {
 
 impl Access {
     /// Grants the provider access to all of a tenant's feeds. Taking [`Admin`] ensures that the
-    /// admin token has been checked.
+    /// operator's token has been checked.
     pub fn on_behalf_of(tenant: Tenant, _: Admin) -> Self {
-        let grant = Grant { sees_private: true, ..Grant::unlimited(tenant) };
+        let grant = Grant { private: PrivateAccess::Always, ..Grant::unlimited(tenant) };
         Self { grant: grant.into(), credential: Credential::AdminToken }
     }
 
@@ -142,6 +147,17 @@ impl Access {
             Credential::Partner { key } => Some(&key.key.id),
             _ => None,
         }
+    }
+
+    /// Returns the `key_id` under which the credential's reads are listed, or `None` if it belongs to a
+    /// person and not to a consumer. The result is never secret, and outlasts the renewal of a token.
+    pub fn consumer_id(&self) -> Option<String> {
+        let kind = match &self.credential {
+            Credential::Jwt => "jwt",
+            Credential::ForwardAuth { .. } => "forward",
+            _ => return self.key_id().map(Into::into),
+        };
+        Some(self.holder.as_ref().map_or_else(|| kind.into(), |name| format!("{kind}:{name}")))
     }
 
     /// Ensures that a stream or long poll notices when its credential is withdrawn.
@@ -213,6 +229,11 @@ impl Authenticator {
 
     async fn authenticate(&self, authorization: &HeaderValue) -> Result<Access, Problem> {
         let jwt_problem = match (bearer(authorization), &self.jwt) {
+            (Some(token), _) if PortalSession::has_token_prefix(token) => {
+                let session = self.control.authenticate_portal(token).await?;
+                let grant = session.ok_or_else(invalid_credential)?.grant.into();
+                return Ok(Access { grant, credential: Credential::Portal });
+            }
             // A key is never checked by another method, which could accept it after its revocation.
             (Some(secret), _) if Key::has_key_prefix(secret) => {
                 let active =

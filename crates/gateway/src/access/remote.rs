@@ -68,6 +68,12 @@ pub fn parse_tenant(value: &Value) -> Option<Tenant> {
     }
 }
 
+/// Returns the name of a credential's holder. A value that could not be a tenant's name is ignored, because
+/// the name is only for display.
+pub fn parse_holder(value: &Value) -> Option<String> {
+    parse_tenant(value).map(|name| name.to_string())
+}
+
 /// Returns the entries that are valid collection names. The others are skipped, because the
 /// provider's list may also contain permissions that have nothing to do with scrollgate.
 pub fn parse_collections(names: Vec<String>) -> BTreeSet<CollectionName> {

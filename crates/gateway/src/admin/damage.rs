@@ -140,9 +140,7 @@ pub async fn list_damage(
         ));
     }
     damage.retain(|report| gateway.shards.settings.holds(report.lane));
-    let others =
-        gateway.shards.get_json_from_others::<DamageList>(origin, "/admin/damage", &headers).await;
-    // Shards that did not respond are left out.
-    damage.extend(others.into_iter().flatten().flat_map(|response| response.body.damage));
+    let others = gateway.shards.get_status_from_others(origin, "/admin/damage", &headers).await;
+    damage.extend(others.into_iter().flat_map(|(_, DamageList { damage })| damage));
     Ok(Json(DamageList { damage }))
 }

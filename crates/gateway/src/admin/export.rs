@@ -57,13 +57,16 @@ const MAX_LINE_BYTES: usize = 4 * OBJECT_BYTES;
 )]
 pub async fn export(
     State(gateway): State<Arc<Gateway>>,
-    _: Admin,
+    Admin(operator): Admin,
     _: Query<NoParameters>,
     origin: RequestOrigin,
     headers: HeaderMap,
 ) -> Result<impl IntoResponse, Problem> {
     let permit = Arc::new(gateway.quotas.memory.acquire_for_export().await?);
     gateway.catch_up_with_own_lanes().await?;
+    if origin == RequestOrigin::OtherShard {
+        gateway.ensure_export_is_recorded(&operator).await?;
+    }
     // The small channel makes the export wait for a slow client.
     let (sender, mut receiver) = mpsc::channel(1);
     let writer_permit = Arc::clone(&permit);

@@ -106,5 +106,7 @@ pub async fn erase_tenant(
     _: Query<NoParameters>,
 ) -> Result<StatusCode, Problem> {
     gateway.control.erase_tenant(&tenant).await?;
-    submit_command(&gateway, tenant, CommandAction::Erase).await
+    let accepted = submit_command(&gateway, tenant.clone(), CommandAction::Erase).await?;
+    gateway.erase_consumers(&tenant).await?;
+    Ok(accepted)
 }

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use axum::{extract::State, http::StatusCode};
+use axum::{Extension, extract::State, http::StatusCode};
 use scrollgate_control::backup::ExportLine;
 use scrollgate_protocol::limits::PARTNER_BODY_BYTES;
-use scrollgate_web::{Code, LargeJson, NoParameters, Problem, Query};
+use scrollgate_web::{Code, EventSubject, LargeJson, NoParameters, Problem, Query};
 
 use crate::{Gateway, access::Admin};
 
@@ -30,16 +30,26 @@ pub async fn import(
     _: Admin,
     _: Query<NoParameters>,
     LargeJson(line): LargeJson<ExportLine, PARTNER_BODY_BYTES>,
-) -> Result<StatusCode, Problem> {
-    match line {
-        ExportLine::Key(key) => gateway.control.import_key(key).await?,
-        ExportLine::PartnerKey(key) => gateway.control.import_partner_key(key).await?,
-        ExportLine::Endpoint(endpoint) => gateway.control.import_endpoint(endpoint).await?,
+) -> Result<(StatusCode, Extension<EventSubject>), Problem> {
+    let subject = match line {
+        ExportLine::Key(key) => {
+            gateway.control.import_key(key.clone()).await?;
+            EventSubject { tenant: Some(key.tenant), target: key.id }
+        }
+        ExportLine::PartnerKey(key) => {
+            let subject = EventSubject::target(&*key.id);
+            gateway.control.import_partner_key(key).await?;
+            subject
+        }
+        ExportLine::Endpoint(endpoint) => {
+            gateway.control.import_endpoint(endpoint.clone()).await?;
+            EventSubject { tenant: Some(endpoint.tenant), target: endpoint.id }
+        }
         _ => {
             return Err(
                 Code::InvalidRequest.because("`kind` must be key or endpoint, or partner_key")
             );
         }
-    }
-    Ok(StatusCode::NO_CONTENT)
+    };
+    Ok((StatusCode::NO_CONTENT, Extension(subject)))
 }

@@ -3,39 +3,71 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use axum::{
+    Extension,
     extract::State,
     http::{StatusCode, header::CACHE_CONTROL},
     response::IntoResponse,
 };
-use scrollgate_control::{self as control, KeyOptions, ProjectionName};
+use scrollgate_control::{self as control, ActiveKey, KeyOptions, ProjectionName};
 use scrollgate_protocol::{CollectionName, Tenant, Timestamp};
-use scrollgate_web::{Code, Json, ListParameters, NoParameters, Path, Problem, Query};
-use secrecy::ExposeSecret;
+use scrollgate_web::{
+    Code, EventSubject, Json, ListParameters, NoParameters, Path, Problem, Query,
+};
+use secrecy::{ExposeSecret, SecretString};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::{Gateway, access::Admin};
 
-/// The options for a new key.
-#[derive(Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-pub struct NewKey {
-    /// A description of the key for your own use, of up to 256 bytes.
-    label: Option<String>,
-    /// The collections that the key may read. The default is all that are not private, including any
-    /// that are created later.
-    #[schema(value_type = Option<Vec<String>>)]
-    collections: Option<BTreeSet<CollectionName>>,
-    /// When the key expires. By default it never does.
-    #[schema(value_type = Option<String>, format = DateTime)]
-    expires_at: Option<Timestamp>,
-    /// Hides earlier history: a change from before this time is visible only while it is the latest
-    /// change to its object.
-    #[schema(value_type = Option<String>, format = DateTime)]
-    history_from: Option<Timestamp>,
-    /// Makes the key read the projection of this name, and hides the collections that do not define one.
-    #[schema(value_type = Option<String>)]
-    projection: Option<ProjectionName>,
+/// Declares a request body that has its own fields, followed by the settings of every kind of key.
+///
+/// With `#[serde(flatten)]`, errors would not name the wrong field, and the OpenAPI schema could not
+/// forbid unknown ones.
+macro_rules! key_request {
+    ($(#[$attribute:meta])* pub struct $name:ident { $($own_fields:tt)* }) => {
+        $(#[$attribute])*
+        #[derive(Deserialize, ToSchema)]
+        #[serde(deny_unknown_fields)]
+        pub struct $name {
+            $($own_fields)*
+            /// A description of the key for your own use, of up to 256 bytes.
+            label: Option<String>,
+            /// The collections that the key may read. The default is all that are not private,
+            /// including any that are created later.
+            #[schema(value_type = Option<Vec<String>>)]
+            collections: Option<BTreeSet<scrollgate_protocol::CollectionName>>,
+            /// When the key expires. By default it never does.
+            #[schema(value_type = Option<String>, format = DateTime)]
+            expires_at: Option<scrollgate_protocol::Timestamp>,
+            /// Hides earlier history: a change from before this time is visible only while it is the
+            /// latest change to its object.
+            #[schema(value_type = Option<String>, format = DateTime)]
+            history_from: Option<scrollgate_protocol::Timestamp>,
+            /// Makes the key read the projection of this name, and hides the collections that do not
+            /// define one.
+            #[schema(value_type = Option<String>)]
+            projection: Option<scrollgate_control::ProjectionName>,
+        }
+
+        impl $name {
+            pub fn options(&self) -> scrollgate_control::KeyOptions {
+                scrollgate_control::KeyOptions {
+                    label: self.label.clone(),
+                    collections: self.collections.clone(),
+                    expires_at: self.expires_at,
+                    history_from: self.history_from,
+                    projection: self.projection.clone(),
+                    omits_private: false,
+                }
+            }
+        }
+    };
+}
+pub(super) use key_request;
+
+key_request! {
+    /// The options for a new key.
+    pub struct NewKey {}
 }
 
 /// A key with which a tenant reads its feeds.
@@ -68,7 +100,7 @@ pub struct KeyInfo {
 
 impl KeyInfo {
     pub fn new(key: &control::Key) -> Self {
-        let KeyOptions { label, collections, expires_at, history_from, projection } =
+        let KeyOptions { label, collections, expires_at, history_from, projection, .. } =
             key.options.clone();
         Self {
             id: key.id.clone(),
@@ -85,8 +117,29 @@ impl KeyInfo {
 
 #[derive(Serialize, ToSchema)]
 #[schema(as = Keys)]
-struct KeyList {
+pub struct KeyList {
     keys: Vec<KeyInfo>,
+}
+
+/// Returns the response for a new key.
+pub fn created(key: &control::Key, secret: &SecretString) -> impl IntoResponse + use<> {
+    let subject = Extension(EventSubject::target(&key.id));
+    let key = KeyInfo { key: Some(secret.expose_secret().into()), ..KeyInfo::new(key) };
+    (StatusCode::CREATED, [(CACHE_CONTROL, "no-store")], subject, axum::Json(key))
+}
+
+/// Returns the response with the requested page of `all`, which must be sorted by id.
+pub fn key_page(
+    all: &[Arc<ActiveKey>],
+    list: ListParameters,
+) -> Result<impl IntoResponse + use<>, Problem> {
+    let (link, keys) =
+        list.page(all.iter().map(|active| KeyInfo::new(&active.key)), |key| &key.id)?;
+    Ok((link, axum::Json(KeyList { keys })))
+}
+
+pub fn key_not_found() -> Problem {
+    Code::NotFound.because("this tenant has no key with that id; list its keys")
 }
 
 /// Create a key
@@ -104,14 +157,10 @@ pub async fn create_key(
     _: Admin,
     Path(tenant): Path<Tenant>,
     _: Query<NoParameters>,
-    Json(NewKey { label, collections, expires_at, history_from, projection }): Json<NewKey>,
+    Json(new): Json<NewKey>,
 ) -> Result<impl IntoResponse, Problem> {
-    let (key, secret) = gateway
-        .control
-        .issue_key(tenant, KeyOptions { label, collections, expires_at, history_from, projection })
-        .await?;
-    let key = KeyInfo { key: Some(secret.expose_secret().into()), ..KeyInfo::new(&key) };
-    Ok((StatusCode::CREATED, [(CACHE_CONTROL, "no-store")], axum::Json(key)))
+    let (key, secret) = gateway.control.issue_key(tenant, new.options()).await?;
+    Ok(created(&key, &secret))
 }
 
 /// List a tenant's keys
@@ -130,10 +179,7 @@ pub async fn list_keys(
     Path(tenant): Path<Tenant>,
     Query(list): Query<ListParameters>,
 ) -> Result<impl IntoResponse, Problem> {
-    let all = gateway.control.keys(&tenant).await?;
-    let (link, keys) =
-        list.page(all.iter().map(|active| KeyInfo::new(&active.key)), |key| &key.id)?;
-    Ok((link, axum::Json(KeyList { keys })))
+    key_page(&gateway.control.keys(&tenant).await?, list)
 }
 
 /// Revoke a key
@@ -156,8 +202,5 @@ pub async fn revoke_key(
     _: Query<NoParameters>,
 ) -> Result<StatusCode, Problem> {
     let key_exists = gateway.control.revoke_key(&tenant, &id).await?;
-    if !key_exists {
-        return Err(Code::NotFound.because("this tenant has no key with that id; list its keys"));
-    }
-    Ok(StatusCode::NO_CONTENT)
+    key_exists.then_some(StatusCode::NO_CONTENT).ok_or_else(key_not_found)
 }

@@ -1,13 +1,23 @@
-//! `GET /admin/lanes`, which reports each lane's lag and integrity, and this gateway's load.
+//! `GET /admin/lanes`, which reports each lane's lag, backlog and integrity, the number of workers,
+//! and this gateway's load.
 
-use std::sync::{Arc, LazyLock};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
 
 use axum::{Json, extract::State, http::HeaderMap};
+use scrollgate_log::{ConsumerGroup, Topic};
 use scrollgate_web::{NoParameters, Query};
 use serde::{Deserialize, Serialize};
+use tokio::time::timeout;
 use utoipa::ToSchema;
 
 use crate::{Gateway, access::Admin, metrics::METRICS, shards::RequestOrigin};
+
+/// How long to wait for the log. The rest of the report is most needed while the log is unreachable.
+const LOG_TIMEOUT: Duration = Duration::from_secs(2);
 
 static NODE_ID: LazyLock<String> = LazyLock::new(|| format!("{:08x}", rand::random::<u32>()));
 
@@ -21,6 +31,9 @@ pub struct LaneList {
     served_changes: u64,
     /// The number of streams that are open on this gateway.
     streams: i64,
+    /// The number of workers that are running, or `null` if the log does not answer. A worker that
+    /// has died is counted for about 6 s more.
+    workers: Option<usize>,
     lanes: Vec<LaneInfo>,
 }
 
@@ -29,6 +42,16 @@ pub struct LaneList {
 #[schema(as = Lane)]
 struct LaneInfo {
     lane: u32,
+    /// The shard that holds the lane, which is 0 in a deployment without shards.
+    // A shard that runs the first release sends neither this field nor the next.
+    #[serde(default)]
+    shard: u32,
+    /// Whether that shard has failed to answer. The other fields then say nothing about the lane.
+    #[serde(default)]
+    missing: bool,
+    /// The number of batches that are waiting for the lane's writer, or `null` if it is not known.
+    /// A source's transaction adds 1 until the lane's next write.
+    backlog: Option<u64>,
     /// A number that rises by one with each change in the lane, or `null` if it is not known yet.
     sequence: Option<u64>,
     /// The time since the gateway last confirmed that it had all of the lane's changes, or `null`
@@ -44,7 +67,7 @@ struct LaneInfo {
 /// Show the lanes
 ///
 /// This gateway reports the lanes of its own shard, and asks one gateway of each other shard for
-/// the rest. The lanes of a shard that does not respond are shown as not settled.
+/// the rest. The lanes of a shard that does not respond within 3 s are `missing`, and not settled.
 #[utoipa::path(
     get, path = "/admin/lanes", tag = "admin", security(("admin_token" = [])),
     responses((status = 200, body = LaneList, description = "The current state of every lane.")),
@@ -56,32 +79,56 @@ pub async fn list_lanes(
     headers: HeaderMap,
     _: Query<NoParameters>,
 ) -> Json<LaneList> {
-    let own = gateway.own_lanes().map(|lane| {
-        let status = gateway.view.status(lane).borrow().clone();
-        LaneInfo {
-            lane,
-            sequence: status.last_commit.map(|commit| commit.sequence - commit.skipped),
-            lag_seconds: status.confirmed_at.map(|at| at.elapsed().as_secs_f64()),
-            settled: status.settled,
-            damaged: status.quarantined + status.truncated.len(),
-        }
-    });
-    // Start with a placeholder for every lane, which remains if the lane's shard does not respond.
-    let mut lanes: Vec<_> =
-        (0..gateway.view.lanes()).map(|lane| LaneInfo { lane, ..LaneInfo::default() }).collect();
-    let others =
-        gateway.shards.get_json_from_others::<LaneList>(origin, "/admin/lanes", &headers).await;
-    let others = others.into_iter().flatten().flat_map(|response| response.body.lanes);
+    let (own, others, workers) = tokio::join!(
+        own_lanes(&gateway),
+        gateway.shards.get_status_from_others::<LaneList>(origin, "/admin/lanes", &headers),
+        count_workers(&gateway, origin),
+    );
+    let shard_of = |lane| lane % gateway.shards.settings.count();
     // Another shard's response also has placeholders, for the lanes that it does not hold.
-    for info in others.filter(|info| info.sequence.is_some() || info.settled).chain(own) {
-        if let Some(slot) = lanes.get_mut(info.lane as usize) {
-            *slot = info;
-        }
-    }
+    let others = others.into_iter().flat_map(|(shard, report)| {
+        report.lanes.into_iter().filter(move |info| shard_of(info.lane) == shard)
+    });
+    let mut reported: BTreeMap<_, _> = others.chain(own).map(|info| (info.lane, info)).collect();
+    let lanes = (0..gateway.view.lanes()).map(|lane| {
+        let placeholder = || LaneInfo { lane, missing: true, ..LaneInfo::default() };
+        LaneInfo { shard: shard_of(lane), ..reported.remove(&lane).unwrap_or_else(placeholder) }
+    });
     Json(LaneList {
         node: NODE_ID.clone(),
         served_changes: METRICS.served_changes.get(),
         streams: METRICS.streams.get(),
-        lanes,
+        workers,
+        lanes: lanes.collect(),
     })
+}
+
+/// Reports the lanes of this gateway's shard.
+async fn own_lanes(gateway: &Gateway) -> Vec<LaneInfo> {
+    let inboxes: Vec<_> = gateway.own_lanes().map(|lane| Topic::Inbox.partition(lane)).collect();
+    let ends = timeout(LOG_TIMEOUT, gateway.services.log.high_watermarks(&inboxes)).await;
+    let mut ends = ends.into_iter().flatten().flatten();
+    let report = |lane| {
+        let status = gateway.view.status(lane).borrow().clone();
+        let inbox_end = ends.next().and_then(Result::ok).filter(|_| status.settled);
+        LaneInfo {
+            lane,
+            backlog: inbox_end.map(|end| status.backlog(end)),
+            sequence: status.last_commit.map(|commit| commit.sequence - commit.skipped),
+            lag_seconds: status.confirmed_at.map(|at| at.elapsed().as_secs_f64()),
+            settled: status.settled,
+            damaged: status.quarantined + status.truncated.len(),
+            ..LaneInfo::default()
+        }
+    };
+    gateway.own_lanes().map(report).collect()
+}
+
+/// Another shard does not need the count, because it asks the log itself.
+async fn count_workers(gateway: &Gateway, origin: RequestOrigin) -> Option<usize> {
+    if origin == RequestOrigin::OtherShard {
+        return None;
+    }
+    let count = gateway.services.log.count_members(ConsumerGroup::Writers);
+    timeout(LOG_TIMEOUT, count).await.ok()?.ok()
 }

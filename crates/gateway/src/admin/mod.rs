@@ -1,23 +1,30 @@
-//! The admin API. Every handler under `/admin` takes [`Admin`](crate::access::Admin) before its
-//! parameters and body, so that the admin token is checked before any input is parsed.
+//! The admin API. The listener's middleware checks the operator's role and records the event. Every
+//! handler takes [`Admin`](crate::access::Admin), so it cannot be reached without that check.
 
 mod collections;
 mod damage;
 mod export;
 mod feeds;
 mod import;
-mod keys;
+pub mod keys;
 mod lanes;
+mod operators;
 mod partner_keys;
 mod projections;
 mod rejects;
+mod tenant_alias;
 mod tenants;
 
 use std::sync::Arc;
 
 use utoipa_axum::{router::OpenApiRouter, routes};
 
-use crate::{Gateway, console, feed, hints};
+pub use self::{
+    operators::{EXPORT_ACTION, index_event},
+    rejects::index_reject,
+    tenant_alias::with_tenant_alias,
+};
+use crate::{Gateway, feed, hints, portal};
 
 /// Returns the routes that only other shards call. They are not part of the OpenAPI document.
 pub fn shard_routes() -> axum::Router<Arc<Gateway>> {
@@ -25,7 +32,7 @@ pub fn shard_routes() -> axum::Router<Arc<Gateway>> {
         .route("/occupant/{name}", axum::routing::get(collections::get_tenant_with_objects))
 }
 
-/// Returns the admin API and the console, for the private listener.
+/// Returns the admin API, for the private listener.
 pub fn routes() -> OpenApiRouter<Arc<Gateway>> {
     OpenApiRouter::new()
         .routes(routes!(collections::list_collections))
@@ -51,10 +58,12 @@ pub fn routes() -> OpenApiRouter<Arc<Gateway>> {
         .routes(routes!(partner_keys::create_partner_key, partner_keys::list_partner_keys))
         .routes(routes!(partner_keys::change_partner_key, partner_keys::revoke_partner_key))
         .routes(routes!(lanes::list_lanes))
-        .routes(routes!(console::console))
-        .routes(routes!(console::console_file))
+        .routes(routes!(operators::list_events))
+        .routes(routes!(operators::whoami))
         .routes(routes!(rejects::list_rejects))
         .routes(routes!(tenants::list_tenants))
+        .merge(crate::consumers::admin_routes())
         .merge(feed::routes_on_behalf())
         .merge(hints::routes_on_behalf())
+        .merge(portal::admin_routes())
 }

@@ -3,46 +3,34 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use axum::{
+    Extension,
     extract::State,
     http::{StatusCode, header::CACHE_CONTROL},
     response::IntoResponse,
 };
-use scrollgate_control::{KeyOptions, PartnerKey, ProjectionName};
-use scrollgate_protocol::{CollectionName, Tenant, Timestamp, limits::PARTNER_BODY_BYTES};
+use scrollgate_control::PartnerKey;
+use scrollgate_protocol::{Tenant, limits::PARTNER_BODY_BYTES};
 use scrollgate_web::{
-    Code, LargeJson, ListParameters, NoParameters, Path, Problem, Query, next_link, page_size,
+    Code, EventSubject, LargeJson, ListParameters, NoParameters, Path, Problem, Query, next_link,
+    page_size,
 };
 use secrecy::ExposeSecret;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::keys::KeyInfo;
+use super::keys::{KeyInfo, key_request};
 use crate::{Gateway, access::Admin};
 
 /// Bounds the size of a page. It ends with the key that brings it to this many tenants.
 const MAX_TENANTS_PER_PAGE: usize = 20_000;
 
-/// A new partner key. Its settings apply to each of its tenants.
-#[derive(Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-pub struct NewPartnerKey {
-    /// The tenants that the key may read, from 1 to 10,000. They need not have any data yet.
-    #[schema(value_type = Vec<String>)]
-    tenants: BTreeSet<Tenant>,
-    /// A description of the key for your own use, of up to 256 bytes.
-    label: Option<String>,
-    /// The collections that the key may read. The default is all that are not private.
-    #[schema(value_type = Option<Vec<String>>)]
-    collections: Option<BTreeSet<CollectionName>>,
-    /// When the key expires. By default it never does.
-    #[schema(value_type = Option<String>, format = DateTime)]
-    expires_at: Option<Timestamp>,
-    /// A change from before this time is visible only while it is the latest change to its object.
-    #[schema(value_type = Option<String>, format = DateTime)]
-    history_from: Option<Timestamp>,
-    /// The projection that the key reads.
-    #[schema(value_type = Option<String>)]
-    projection: Option<ProjectionName>,
+key_request! {
+    /// A new partner key. Its settings apply to each of its tenants.
+    pub struct NewPartnerKey {
+        /// The tenants that the key may read, from 1 to 10,000. They need not have any data yet.
+        #[schema(value_type = Vec<String>)]
+        tenants: BTreeSet<Tenant>,
+    }
 }
 
 /// A change to a partner key.
@@ -97,15 +85,15 @@ pub async fn create_partner_key(
     _: Query<NoParameters>,
     LargeJson(new): LargeJson<NewPartnerKey, PARTNER_BODY_BYTES>,
 ) -> Result<impl IntoResponse, Problem> {
-    let NewPartnerKey { tenants, label, collections, expires_at, history_from, projection } = new;
+    let (options, tenants) = (new.options(), new.tenants);
     if tenants.is_empty() {
         return Err(Code::InvalidRequest.because("tenants is empty; name at least one tenant"));
     }
-    let options = KeyOptions { label, collections, expires_at, history_from, projection };
     let (key, secret) = gateway.control.issue_partner_key(tenants, options).await?;
+    let subject = Extension(EventSubject::target(&*key.id));
     let mut info = PartnerKeyInfo::from(key);
     info.key.key = Some(secret.expose_secret().into());
-    Ok((StatusCode::CREATED, [(CACHE_CONTROL, "no-store")], axum::Json(info)))
+    Ok((StatusCode::CREATED, [(CACHE_CONTROL, "no-store")], subject, axum::Json(info)))
 }
 
 /// List the partner keys

@@ -8,13 +8,15 @@
 //! 3. [`reader`] scans the view into a [`page`].
 //! 4. For a stream, [`stream`] repeats step 3 whenever the feed changes.
 //!
-//! The other routes are in [`list`] (`GET /feed`) and [`compare`] (`digests` and `objects`).
+//! The other routes are in [`list`] (`GET /feed`), [`compare`] (`digests` and `objects`) and [`report`].
 
 mod compare;
+mod document;
 mod list;
 mod page;
 mod read_path;
 mod reader;
+mod report;
 mod request;
 mod schema;
 mod stream;
@@ -56,6 +58,7 @@ pub fn routes() -> OpenApiRouter<Arc<Gateway>> {
         OpenApiRouter::new()
             .routes(routes!(list::list_feeds))
             .routes(routes!(read_feed))
+            .routes(routes!(report::report_copy))
             .routes(routes!(tenants::list_own_tenants))
             .routes(routes!(schema::read_schema))
             .routes(routes!(compare::read_digests))
@@ -102,8 +105,13 @@ fn with_response_layers(routes: OpenApiRouter<Arc<Gateway>>) -> OpenApiRouter<Ar
     responses(
         (
             status = 200,
-            description = "Changes and checkpoints, one on each line.",
-            content((String = "application/x-ndjson"), (String = "text/event-stream")),
+            description = "Changes and checkpoints, one on each line. With `format=json`, one \
+                           document.",
+            content(
+                (document::FeedPage = "application/json"),
+                (String = "application/x-ndjson"),
+                (String = "text/event-stream"),
+            ),
             headers((
                 "Link" = String,
                 description = "The link to the next page. It is absent if this page ends with a \
@@ -155,7 +163,11 @@ async fn read_feed(
     responses((
         status = 200,
         description = "The same response as for `GET /feed/{collection}`.",
-        content((String = "application/x-ndjson"), (String = "text/event-stream")),
+        content(
+            (document::FeedPage = "application/json"),
+            (String = "application/x-ndjson"),
+            (String = "text/event-stream"),
+        ),
     )),
 )]
 async fn read_feed_on_behalf(
@@ -192,11 +204,11 @@ async fn serve_feed(
     let limit = PageLimit { changes: request.page_size, bytes: limits::PAGE_BYTES };
     let (mut page, preference_applied) = match request.mode {
         ReadMode::Stream => return FeedStream::respond(read.into_access(), reader, permit).await,
-        ReadMode::Page => (reader.next_page(limit).await?, None),
+        ReadMode::Page => (reader.first_page(limit).await?, None),
         ReadMode::LongPoll(wait) => {
             let deadline = Instant::now() + wait;
             let mut watch = reader.watch();
-            let mut page = reader.next_page(limit).await?;
+            let mut page = reader.first_page(limit).await?;
             while page.changes == 0 {
                 tokio::select! {
                     () = watch.changed() => page = reader.next_page(limit).await?,
@@ -217,7 +229,8 @@ async fn serve_feed(
     let next_page = if page.has_checkpoint() {
         None
     } else {
-        Some(FeedParameters { cursor: Some(reader.cursor().to_string()), ..request.parameters })
+        let cursor = Some(reader.cursor().to_string());
+        Some(FeedParameters { cursor, since: None, ..request.parameters })
     };
     let link = next_link(next_page);
     Ok(([(CONTENT_TYPE, content_type)], link, preference_applied, page.buffer).into_response())

@@ -23,7 +23,7 @@ use scrollgate_view::{
 };
 use scrollgate_web::{Code, Problem};
 
-use crate::{Gateway, access::Access, collection_not_found};
+use crate::{Gateway, access::Access, collection_not_found, consumers::Observer};
 
 /// The feeds that a request names, before any check.
 pub enum Requested<'a> {
@@ -80,6 +80,11 @@ impl AuthorizedRead {
         self.access
     }
 
+    /// Returns what records the consumer's position, or `None` if this request is not tracked.
+    pub fn observer(&self) -> Option<Observer> {
+        Observer::new(&self.gateway, &self.access, &self.selection)
+    }
+
     /// The provider may read a feed that is still loading, in order to check it. A tenant may not.
     fn sees_loading_feeds(&self) -> bool {
         self.access.is_provider()
@@ -113,6 +118,16 @@ impl AuthorizedRead {
             sees_loading_feeds: self.sees_loading_feeds(),
         })
     }
+}
+
+/// Makes a new scan continue after `cursor`. Fails with 400 if the cursor belongs to another feed.
+pub fn resume(scan: &mut FeedScan, cursor: Cursor) -> Result<(), Problem> {
+    if cursor.feed != scan.cursor.feed {
+        return Err(Code::InvalidCursor
+            .because("this cursor belongs to another feed; save a separate cursor for each feed"));
+    }
+    scan.cursor = cursor;
+    Ok(())
 }
 
 /// Waits until this node has caught up with the control topic and with the tenant's lane.

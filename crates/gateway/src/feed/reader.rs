@@ -15,10 +15,10 @@ use scrollgate_web::{Code, Problem};
 
 use super::{
     page::{Page, PageLimit},
-    read_path::{AuthorizedRead, pass_barrier, refusal_to_problem},
+    read_path::{AuthorizedRead, pass_barrier, refusal_to_problem, resume},
     request::ReadStart,
 };
-use crate::{Gateway, memory, metrics::METRICS};
+use crate::{Gateway, consumers::Observer, memory, metrics::METRICS};
 
 /// How much of a page is read directly on the async worker, which is enough for a reader that has
 /// caught up. The rest of a longer backlog may have to come from disk, so it is read on a blocking
@@ -31,6 +31,7 @@ pub struct FeedReader {
     pub gateway: Arc<Gateway>,
     scan: FeedScan,
     pub framing: Framing,
+    observer: Option<Arc<Observer>>,
 }
 
 impl FeedReader {
@@ -43,15 +44,12 @@ impl FeedReader {
         let mut scan = read.scan();
         match start {
             ReadStart::Beginning => {}
-            ReadStart::After(cursor) if cursor.feed == scan.cursor.feed => scan.cursor = cursor,
-            ReadStart::After(_) => {
-                return Err(Code::InvalidCursor.because(
-                    "this cursor belongs to another feed; save a separate cursor for each feed",
-                ));
-            }
+            ReadStart::After(cursor) => resume(&mut scan, cursor)?,
             ReadStart::Now => scan.from_now = true,
+            ReadStart::Since(time) => scan.since = Some(time),
         }
-        Ok(Self { gateway: Arc::clone(read.gateway()), scan, framing })
+        let observer = read.observer().map(Arc::new);
+        Ok(Self { gateway: Arc::clone(read.gateway()), scan, framing, observer })
     }
 
     /// Returns the cursor from which the next page continues.
@@ -65,6 +63,31 @@ impl FeedReader {
         let collection =
             if let Selection::One(name) = &self.scan.selection { Some(name) } else { None };
         self.gateway.view.watch(&self.scan.tenant, collection)
+    }
+
+    /// Does the same as [`Self::next_page`] for a request's first page, and records the cursor that the
+    /// request sent as its consumer's position. With `now` or `since`, that is where the page ends.
+    pub async fn first_page(&mut self, limit: PageLimit) -> Result<Page, Problem> {
+        let sent = (!self.scan.from_now && self.scan.since.is_none()).then_some(self.scan.cursor);
+        let page = self.next_page(limit).await;
+        if let Some(observer) = &self.observer {
+            match (&page, sent) {
+                (Err(problem), _) if problem.code() == Code::CursorExpired => {
+                    observer.cursor_expired();
+                }
+                (_, Some(cursor)) => observer.read_at(cursor),
+                (Ok(_), None) => observer.read_at(self.scan.cursor),
+                (Err(_), None) => {}
+            }
+        }
+        page
+    }
+
+    /// Records the end of the last page as the consumer's position. A stream calls this for each chunk.
+    pub fn record_progress(&self) {
+        if let Some(observer) = &self.observer {
+            observer.read_at(self.scan.cursor);
+        }
     }
 
     /// Reads the next page, or fails with 429 if there is no memory for its first line.

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use axum::http::{HeaderMap, header::ACCEPT};
-use scrollgate_protocol::{Cursor, line::Framing};
+use scrollgate_protocol::{Cursor, Timestamp, line::Framing};
 use scrollgate_web::{Code, Prefer, Problem, page_size};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
@@ -16,12 +16,18 @@ pub struct FeedParameters {
     /// Continue after the line that had this cursor. Without a cursor, the feed is read from its
     /// beginning. The value `now` starts at the end of the feed.
     pub cursor: Option<String>,
+    /// Start at the first retained change whose `time` is at or after this RFC 3339 time, or at the
+    /// end of the feed if there is none. It cannot be combined with `cursor`.
+    #[param(format = DateTime)]
+    pub since: Option<String>,
     /// The maximum number of changes in a page. The default is 1,000, and a value above 10,000 is
     /// treated as 10,000.
     #[param(minimum = 1)]
     pub limit: Option<u64>,
     /// With `json`, a page or a long poll is returned as one JSON document with the fields
-    /// `changes`, `cursor`, `has_more` and `checkpoint`. Streams do not support this.
+    /// `changes`, `cursor`, `has_more` and `checkpoint`. Streams do not support this. A generated
+    /// client sends `json` by default, because it parses only one content type. A request without
+    /// the parameter gets NDJSON.
     #[param(inline)]
     pub format: Option<PageFormat>,
     /// Only for `_all`: a comma-separated list of the collections to read. The default is every
@@ -51,7 +57,7 @@ pub struct FeedHeaders {
     #[param(rename = "Prefer")]
     prefer: Option<String>,
     /// The cursor after which to continue a stream of server-sent events. It takes precedence over
-    /// `cursor`, and is ignored without `Accept: text/event-stream`.
+    /// `cursor` and `since`, and is ignored without `Accept: text/event-stream`.
     #[param(rename = "Last-Event-ID")]
     last_event_id: Option<String>,
 }
@@ -63,6 +69,8 @@ pub enum ReadStart {
     After(Cursor),
     /// At the current end of the feed.
     Now,
+    /// At the first change whose time is at or after this one.
+    Since(Timestamp),
 }
 
 /// How long the response stays open.
@@ -82,7 +90,7 @@ pub struct FeedRequest {
     pub mode: ReadMode,
     pub framing: Framing,
     pub page_size: usize,
-    /// The original parameters, which are repeated in the link to the next page.
+    /// The original parameters. Apart from `cursor` and `since`, they are repeated in the link to the next page.
     pub parameters: FeedParameters,
 }
 
@@ -90,7 +98,7 @@ impl FeedRequest {
     /// Validates the request. A caller that has authenticated it with `access_token` must remove
     /// that parameter first.
     pub fn new(parameters: FeedParameters, headers: &HeaderMap) -> Result<Self, Problem> {
-        let FeedParameters { cursor, limit, access_token, format, .. } = &parameters;
+        let FeedParameters { cursor, since, limit, access_token, format, .. } = &parameters;
         if access_token.is_some() {
             return Err(Code::InvalidRequest
                 .because("send either access_token or an `Authorization` header, not both"));
@@ -103,11 +111,17 @@ impl FeedRequest {
                 Code::InvalidRequest.because("format=json is for pages, and not for streams")
             );
         }
-        // `EventSource` reconnects to its original URL, so the header is newer than `cursor`.
+        if since.is_some() && cursor.as_ref().is_some_and(|cursor| !cursor.is_empty()) {
+            return Err(Code::InvalidRequest.because(
+                "`since` cannot be combined with `cursor`; send `since` only with the first request",
+            ));
+        }
+        let since = since.as_deref().map(parse_since).transpose()?;
+        // `EventSource` reconnects to its original URL, so the header is newer than the parameters.
         let last_event = headers.get("last-event-id").filter(|id| wants_events && !id.is_empty());
         let last_event = last_event.map(|id| String::from_utf8_lossy(id.as_bytes()));
         let start = match last_event.as_deref().or(cursor.as_deref()) {
-            None | Some("") => ReadStart::Beginning,
+            None | Some("") => since.map_or(ReadStart::Beginning, ReadStart::Since),
             Some("now") => ReadStart::Now,
             Some(cursor) => ReadStart::After(
                 cursor.parse().map_err(|error| Code::InvalidCursor.because(error))?,
@@ -121,6 +135,21 @@ impl FeedRequest {
         let framing = if wants_events { Framing::ServerSentEvents } else { Framing::Ndjson };
         Ok(Self { start, mode, framing, page_size: page_size(*limit)?, parameters })
     }
+}
+
+/// Parses `since`. The times of changes are whole milliseconds, so a finer time is rounded up.
+fn parse_since(text: &str) -> Result<Timestamp, Problem> {
+    // An offset's `+` that was not percent-encoded arrives as a space.
+    let text = match text.rsplit_once(' ') {
+        Some((local, offset)) if offset.len() == "00:00".len() => format!("{local}+{offset}"),
+        _ => text.into(),
+    };
+    let Timestamp(millis) = text
+        .parse()
+        .map_err(|error| Code::InvalidRequest.because(format_args!("since: {error}")))?;
+    let fraction = text.split_once('.').map_or("", |(_, fraction)| fraction);
+    let mut finer_digits = fraction.bytes().take_while(u8::is_ascii_digit).skip(3);
+    Ok(Timestamp(millis + u64::from(finer_digits.any(|digit| digit != b'0'))))
 }
 
 /// Returns whether the `Accept` header lists `text/event-stream`.

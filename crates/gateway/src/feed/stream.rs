@@ -46,7 +46,8 @@ impl FeedStream {
         let watch = reader.watch();
         // Read the first chunk before sending the headers, so that an error can still set the
         // status.
-        let first = reader.next_page(CHUNK_LIMIT).await?;
+        let first = reader.first_page(CHUNK_LIMIT).await?;
+        reader.record_progress();
         let headers = [
             (CONTENT_TYPE, reader.framing.content_type()),
             (PREFERENCE_APPLIED, "stream"),
@@ -92,6 +93,7 @@ impl FeedStream {
             let has_progress = !self.caught_up || self.reader.cursor() != cursor_before;
             if has_progress || heartbeat_at <= Instant::now() {
                 self.caught_up = page.has_checkpoint();
+                self.reader.record_progress();
                 return Some(page.buffer.into_chunk());
             }
         }

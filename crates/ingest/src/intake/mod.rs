@@ -11,6 +11,7 @@
 //! 4. Wait for the outcomes from the writers ([`receipts`]), and answer ([`response`]).
 
 mod backlog;
+mod erasure_events;
 mod memory;
 mod receipts;
 mod response;
@@ -29,7 +30,7 @@ use scrollgate_log::{
 use scrollgate_protocol::{body::Defaults, limits};
 use scrollgate_runtime::TaskGroup;
 use scrollgate_services::{EncodedBatch, Services};
-use scrollgate_web::{Code, Problem, Tokens};
+use scrollgate_web::{Code, Problem};
 use tokio::{sync::OnceCell, time::timeout};
 
 use crate::metrics::METRICS;
@@ -41,7 +42,6 @@ pub use route::{admin_routes, routes};
 /// The state that all ingest requests of one process share.
 pub struct Intake {
     services: Services,
-    tokens: Arc<Tokens>,
     /// Started on first use. A gateway seldom receives changes, and does not read the receipts topic
     /// until it does.
     receipts: OnceCell<ReceiptDispatcher>,
@@ -67,11 +67,10 @@ struct AppendedBatch {
 }
 
 impl Intake {
-    pub fn new(services: Services, tokens: Arc<Tokens>, tasks: &TaskGroup) -> Arc<Self> {
+    pub fn new(services: Services, tasks: &TaskGroup) -> Arc<Self> {
         Arc::new(Self {
             backlog: BacklogLimiter::new(&services.view),
             services,
-            tokens,
             receipts: OnceCell::new(),
             tasks: tasks.clone(),
             body_memory: MemoryPools::for_bodies(),

@@ -5,6 +5,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use axum::{
+    Extension,
     extract::State,
     http::HeaderMap,
     response::{IntoResponse, Response},
@@ -15,7 +16,7 @@ use scrollgate_log::{
     format::{QueuedChange, WriteMode},
 };
 use scrollgate_protocol::{
-    Change, CollectionName, Cursor, FeedTag, Tenant,
+    Change, CollectionName, Cursor, Feed, FeedTag, Tenant,
     body::{self, BadChange, Defaults},
     limits::KIB,
 };
@@ -23,14 +24,14 @@ use scrollgate_runtime::trace;
 use scrollgate_services::{BatchOptions, EncodedBatch, SchemaWarnings};
 use scrollgate_view::FeedId;
 use scrollgate_web::{
-    BodyReader, Code, PREFERENCE_APPLIED, Prefer, Problem, ProblemBody, Query, TokenRole,
+    BodyReader, Code, Operator, PREFERENCE_APPLIED, Prefer, Problem, ProblemBody, Query,
 };
 use serde::Deserialize;
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::{router::OpenApiRouter, routes};
 
 use super::{
-    Intake,
+    Intake, erasure_events,
     memory::{self, MemoryPermit},
     response::{self, IngestError},
     schema,
@@ -92,19 +93,22 @@ enum ModeName {
 
 /// Write changes
 ///
-/// The body is a sequence of JSON values, or a single JSON array. It may be compressed with
-/// `Content-Encoding` gzip or zstd. Each tenant's changes are applied in the order of the body.
+/// The body is a single JSON array, or a sequence of JSON values such as NDJSON, whatever its
+/// `Content-Type`. It may be compressed with `Content-Encoding` gzip or zstd. Each tenant's changes are
+/// applied in the order of the body.
 #[utoipa::path(
     post, path = "/ingest", tag = "ingest", security(("ingest_token" = [])),
-    params(IngestParameters, ("Prefer" = Option<String>, Header, description = "With `respond-async`, the request is answered with 202 without waiting for the outcomes.")),
-    request_body(content((Vec<schema::ChangeSchema> = "application/json"), (String = "application/x-ndjson"))),
+    params(IngestParameters, schema::IngestHeaders),
+    request_body = Vec<schema::ChangeSchema>,
     responses(
         (status = 200, body = response::Outcomes, description = "The changes are committed, and can be read on every gateway."),
         (status = 202, body = response::Accepted, description = "The changes are stored durably, and will be decided in order."),
-        (status = 400, body = response::Errors, content_type = "application/problem+json",
+        (status = 400, body = schema::IngestProblem, content_type = "application/problem+json",
             description = "The request is invalid. If changes are malformed or do not match an enforced schema, the problem lists them in `errors`. Nothing was written."),
-        (status = 409, body = response::Outcomes, content_type = "application/problem+json",
-            description = "Some changes were rejected, and the others are committed. The body is a problem that also has these fields."),
+        (status = 409, body = schema::IngestProblem, content_type = "application/problem+json",
+            description = "With the code `rejected`, some changes were rejected, and the others are committed. With `upgrade_required`, nothing was written."),
+        (status = 413, body = schema::IngestProblem, content_type = "application/problem+json",
+            description = "The request, or a change that `errors` lists, exceeds a limit. Nothing was written."),
         (status = 429, body = ProblemBody, content_type = "application/problem+json",
             description = "Too many accepted changes are waiting to be decided, or too many large requests are in progress. Nothing was written."),
         (status = "default", body = ProblemBody, content_type = "application/problem+json",
@@ -113,17 +117,14 @@ enum ModeName {
 )]
 async fn ingest(
     State(intake): State<Arc<Intake>>,
+    Extension(operator): Extension<Operator>,
     headers: HeaderMap,
     query: Result<Query<IngestParameters>, Problem>,
     body: BodyReader,
 ) -> Result<Response, IngestError> {
     // Create the upload first, so that an early return drops it and it discards the unread body.
     let upload = Upload::new(&headers, body);
-    intake.tokens.require(TokenRole::Ingest, &headers)?;
     let Query(parameters) = query?;
-    if parameters.mode == Some(ModeName::Repair) {
-        intake.tokens.require(TokenRole::Admin, &headers)?;
-    }
     let since = parameters.since()?;
     let defaults = parameters.defaults();
     let options = parameters.batch_options(since, &headers);
@@ -143,18 +144,22 @@ async fn ingest(
         let intake = Arc::clone(&intake);
         move || intake.prepare(received, permit, &defaults, &options, since)
     };
-    let PreparedRequest { warnings, batches, repaired_feed, has_erasures, permit } = if parse_inline
+    let PreparedRequest { warnings, batches, repaired_feed, erased_feeds, permit } = if parse_inline
     {
         prepare()?
     } else {
         tokio::task::spawn_blocking(prepare).await.map_err(Problem::retry_later)??
     };
+    let has_erasures = !erased_feeds.is_empty();
     if has_erasures {
         control.require_level(2).await.map_err(Problem::from)?;
     }
     if let Some((since, feed)) = since.zip(repaired_feed) {
         intake.check_cursor_not_expired(since, &feed).await?;
     }
+    erasure_events::record(&intake.services.events, &operator, erased_feeds)
+        .await
+        .map_err(Problem::from)?;
 
     let accepted = intake.accept(batches).await?;
     drop(permit);
@@ -180,19 +185,24 @@ async fn ingest(
 /// Behaves like `/ingest`, but requires the admin token. Gateways serve this route so that the
 /// `reconcile` and `import` commands need only one address.
 #[utoipa::path(
-    post, path = "/admin/ingest", tag = "admin", security(("admin_token" = [])), params(IngestParameters),
-    request_body(content((Vec<schema::ChangeSchema> = "application/json"), (String = "application/x-ndjson"))),
-    responses((status = 200, body = response::Outcomes, description = "The responses are the same as those of `/ingest`.")),
+    post, path = "/admin/ingest", tag = "admin", security(("admin_token" = [])),
+    params(IngestParameters, schema::IngestHeaders),
+    request_body = Vec<schema::ChangeSchema>,
+    responses(
+        (status = 200, body = response::Outcomes, description = "The changes are committed, and can be read on every gateway."),
+        (status = 202, body = response::Accepted, description = "The changes are stored durably, and will be decided in order."),
+        (status = "default", body = schema::IngestProblem, content_type = "application/problem+json",
+            description = "The errors are the same as those of `/ingest`."),
+    ),
 )]
 async fn ingest_as_admin(
     State(intake): State<Arc<Intake>>,
+    operator: Extension<Operator>,
     headers: HeaderMap,
     query: Result<Query<IngestParameters>, Problem>,
     body: BodyReader,
 ) -> Result<Response, IngestError> {
-    // Forward a token error through `query`, so that `ingest` discards the body before it fails.
-    let query = intake.tokens.require(TokenRole::Admin, &headers).and(query);
-    ingest(State(intake), headers, query, body).await
+    ingest(State(intake), operator, headers, query, body).await
 }
 
 /// A validated request that is ready to be appended to the inbox.
@@ -201,7 +211,8 @@ struct PreparedRequest {
     batches: BTreeMap<Lane, Vec<EncodedBatch>>,
     /// The feed that `since` belongs to. `None` if the request has no `since` or no changes.
     repaired_feed: Option<FeedId>,
-    has_erasures: bool,
+    /// The result of [`erasure_events::affected_feeds`].
+    erased_feeds: Vec<Feed>,
     /// Reserves the memory of `batches`.
     permit: MemoryPermit,
 }
@@ -220,7 +231,7 @@ impl Intake {
         let warnings =
             self.apply_schemas(&received.text, &changes, &self.services.control.catalog())?;
         drop(received);
-        let has_erasures = changes.iter().any(|queued| queued.erase);
+        let erased_feeds = erasure_events::affected_feeds(&changes);
         let repaired_feed =
             since.map(|since| repair_target(&changes, since)).transpose()?.flatten();
         let batches =
@@ -228,7 +239,7 @@ impl Intake {
         // Keep only the memory that the batches use. The request may now wait for a slow writer, and
         // other requests should not have to wait for that memory meanwhile.
         permit.shrink_to(batches.values().flatten().map(|batch| batch.record.size()).sum());
-        Ok(PreparedRequest { warnings, batches, repaired_feed, has_erasures, permit })
+        Ok(PreparedRequest { warnings, batches, repaired_feed, erased_feeds, permit })
     }
 
     /// Fails with 410 if a repair's `since` cursor is no longer valid for the feed.

@@ -1,9 +1,32 @@
-//! The OpenAPI schema of a change. These types are only documentation: request bodies are parsed by
-//! [`scrollgate_protocol::body`].
+//! The OpenAPI description of the requests and errors of `/ingest`. These types are only
+//! documentation: request bodies are parsed by [`scrollgate_protocol::body`].
 #![expect(dead_code, reason = "these types exist only to generate the schema")]
 
-use serde::Deserialize;
-use utoipa::ToSchema;
+use scrollgate_web::ProblemBody;
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+
+use super::response::{Errors, Outcomes};
+
+#[derive(IntoParams)]
+#[into_params(parameter_in = Header)]
+pub struct IngestHeaders {
+    /// With `respond-async`, the request is answered with 202 without waiting for the outcomes.
+    #[param(rename = "Prefer")]
+    prefer: Option<String>,
+}
+
+/// An error of `/ingest`. It has `errors` if particular changes are invalid, and the outcomes if its
+/// code is `rejected`.
+#[derive(Serialize, ToSchema)]
+pub struct IngestProblem {
+    #[serde(flatten)]
+    problem: ProblemBody,
+    #[serde(flatten)]
+    errors: Option<Errors>,
+    #[serde(flatten)]
+    outcomes: Option<Outcomes>,
+}
 
 /// An upsert or a delete of one object.
 #[derive(Deserialize, ToSchema)]

@@ -1,6 +1,6 @@
 //! Receives and decompresses a request body, within the limits on its size and on memory.
 
-use std::{io::Read, sync::Arc, time::Duration};
+use std::{io::Read, sync::Arc};
 
 use axum::http::{
     HeaderMap,
@@ -8,12 +8,9 @@ use axum::http::{
 };
 use scrollgate_protocol::limits::BODY_BYTES;
 use scrollgate_web::{BodyReader, Code, Problem};
-use tokio::{task::spawn_blocking, time::timeout};
+use tokio::task::spawn_blocking;
 
 use super::memory::{MemoryPermit, MemoryPools};
-
-/// The maximum time for reading and discarding the body of a refused request.
-const DISCARD_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A request body that has not been received completely. Dropping it discards the rest.
 pub struct Upload {
@@ -82,14 +79,10 @@ impl Upload {
     }
 }
 
-/// Reads and discards the rest of the body in a separate task. If the connection closed while the
-/// client was still sending, the client would see a connection reset instead of the error response.
 impl Drop for Upload {
     fn drop(&mut self) {
-        if let Some(mut unread) = self.unread.take().filter(|_| !self.awaiting_continue) {
-            tokio::spawn(timeout(DISCARD_TIMEOUT, async move {
-                while let Ok(Some(_)) = unread.next().await {}
-            }));
+        if let Some(unread) = self.unread.take().filter(|_| !self.awaiting_continue) {
+            unread.discard();
         }
     }
 }

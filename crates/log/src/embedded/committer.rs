@@ -12,7 +12,7 @@ use scrollgate_store::{self as store, Transaction};
 use tokio::sync::{mpsc, oneshot};
 
 use super::{SharedLog, compaction, partition::PartitionWriter};
-use crate::{Error, Lane, Offset, Partition, Record, Result};
+use crate::{Error, Lane, Offset, Partition, Record, Result, Topic};
 
 /// No more jobs are added to a group once its records have reached this size.
 const MAX_GROUP_BYTES: usize = 32 * MIB;
@@ -48,6 +48,13 @@ impl WriteOperation {
         }
     }
 
+    /// Returns whether this only records what consumers have read.
+    fn only_tracks_consumers(&self) -> bool {
+        matches!(self, Self::Append { records, .. }
+            if !records.is_empty()
+                && records.iter().all(|(partition, _)| partition.topic == Topic::Consumers))
+    }
+
     fn is_fenced(&self, shared: &SharedLog) -> bool {
         matches!(self, Self::Append { fence: Some(Fence { lane, epoch }), .. }
             if shared.producer_epochs[*lane as usize].load(Ordering::SeqCst) != *epoch)
@@ -58,6 +65,10 @@ impl WriteOperation {
 ///
 /// A failed write ends the thread with an error, which stops the process. Continuing would be
 /// unsafe, because the contents of the disk are unknown after a failed fsync.
+///
+/// The exception is a full disk while only the consumers topic is written, because reads cause those
+/// writes and must not stop the process. That is safe: LMDB rolls the transaction back, and
+/// refuses all further use if it cannot.
 pub fn run(
     shared: &SharedLog,
     mut jobs: mpsc::Receiver<WriteJob>,
@@ -78,29 +89,47 @@ pub fn run(
     Ok(())
 }
 
-/// Applies the jobs in one store transaction, and then notifies the readers and the jobs' senders.
+/// Writes the jobs, and replies to their senders.
 fn commit(shared: &SharedLog, jobs: Vec<WriteJob>) -> store::Result<()> {
+    let (operations, replies): (Vec<_>, Vec<_>) =
+        jobs.into_iter().map(|job| (job.operation, job.reply)).unzip();
+    let may_fail = operations.iter().all(WriteOperation::only_tracks_consumers);
+    let results = match write(shared, operations) {
+        Ok(results) => results,
+        Err(store::Error::DiskFull(cause)) if may_fail => {
+            let failure = || Error::unavailable("write to the embedded log", cause.to_string());
+            replies.iter().map(|_| Err(failure())).collect()
+        }
+        Err(error) => return Err(error),
+    };
+    for (reply, result) in replies.into_iter().zip(results) {
+        // The caller may have stopped waiting.
+        let _ = reply.send(result);
+    }
+    Ok(())
+}
+
+/// Applies the operations in one store transaction, and wakes the readers. Returns each one's result.
+fn write(
+    shared: &SharedLog,
+    operations: Vec<WriteOperation>,
+) -> store::Result<Vec<Result<Vec<Offset>>>> {
     let mut results = Vec::new();
     let extents = shared.store.write(|txn| {
         let mut group = GroupCommit { partitions: HashMap::new(), now: Timestamp::now() };
-        for WriteJob { operation, reply } in jobs {
-            let result = if operation.is_fenced(shared) {
+        for operation in operations {
+            results.push(if operation.is_fenced(shared) {
                 Err(Error::unavailable("commit", "another writer has taken over the lane"))
             } else {
                 Ok(group.apply(txn, operation)?)
-            };
-            results.push((reply, result));
+            });
         }
         let saved = group.partitions.into_values().map(|partition| partition.save(txn, group.now));
         saved.collect::<store::Result<Vec<_>>>()
     })?;
     shared.extents.lock().extend(extents);
     shared.extents_changed.notify_all();
-    for (reply, result) in results {
-        // The caller may have stopped waiting.
-        let _ = reply.send(result);
-    }
-    Ok(())
+    Ok(results)
 }
 
 /// The state of one store transaction.

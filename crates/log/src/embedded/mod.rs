@@ -174,6 +174,19 @@ impl Log for EmbeddedLog {
         Ok(())
     }
 
+    async fn retain_events(&self, retention: Option<Duration>) -> Result<()> {
+        let partition = Topic::Events.partition(0);
+        let cutoff = Timestamp::now().less(retention.unwrap_or(crate::DEFAULT_EVENT_RETENTION));
+        let extent = self.shared.extent(&partition);
+        let key = tables::partition_key(&partition);
+        let offset =
+            self.shared.store.read(|rows| tables::first_since(rows, &key, extent, cutoff))?;
+        if offset > extent.start {
+            self.submit(WriteOperation::Trim { partition, offset }).await?;
+        }
+        Ok(())
+    }
+
     async fn trim_inbox(&self, lane: Lane, offset: Offset) -> Result<()> {
         self.submit(WriteOperation::Trim { partition: Topic::Inbox.partition(lane), offset })
             .await
@@ -215,6 +228,10 @@ impl Log for EmbeddedLog {
 
     fn join_group(&self, _: ConsumerGroup, _: &TaskGroup) -> Result<Assignment> {
         Ok(self.assignment.subscribe())
+    }
+
+    async fn count_members(&self, _: ConsumerGroup) -> Result<usize> {
+        Ok(1)
     }
 }
 

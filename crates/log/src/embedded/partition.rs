@@ -6,8 +6,8 @@ use scrollgate_store::{self as store, Rows, Transaction};
 use super::{
     compaction,
     tables::{
-        EXTENTS, Extent, LATEST, RECORDS, StoredRecord, latest_key, partition_key, raise_version,
-        record_key, records,
+        EXTENTS, Extent, LATEST, RECORDS, StoredRecord, first_since, latest_key, partition_key,
+        raise_version, record_key,
     },
 };
 use crate::{Offset, Partition, Record, Topic, format, topic::Cleanup};
@@ -30,8 +30,8 @@ impl PartitionWriter {
 
     /// Appends a record and returns its offset.
     ///
-    /// The positions, control and state topics keep no history, so the record that this one
-    /// supersedes is removed immediately. Feed topics are compacted later, by [`compaction`].
+    /// Feed topics are compacted later, by [`compaction`]. The other compacted topics keep no history,
+    /// so the record that this one supersedes is removed immediately.
     pub fn append(
         &mut self,
         txn: &mut Transaction,
@@ -45,15 +45,14 @@ impl PartitionWriter {
         {
             raise_version(txn, version)?;
         }
-        if matches!(self.topic, Topic::Positions | Topic::Control | Topic::State) {
+        if matches!(self.topic, Topic::Positions | Topic::Control | Topic::State | Topic::Consumers)
+        {
             let latest = latest_key(&self.key, &key);
             if let Some(superseded) = txn.rows().load(LATEST, &latest)? {
                 txn.delete(RECORDS, &record_key(&self.key, superseded))?;
             }
             txn.save(LATEST, &latest, &offset)?;
-            if value.is_none() && self.topic == Topic::State {
-                // A source writes a tombstone for every webhook, so these must not accumulate. They
-                // can be removed soon, because all of their readers are in this process.
+            if value.is_none() && self.removes_tombstones() {
                 txn.delete(LATEST, &latest)?;
                 compaction::schedule_tombstone_removal(txn, &self.key, time, offset)?;
             }
@@ -64,6 +63,12 @@ impl PartitionWriter {
             &StoredRecord { time, key, header, value },
         )?;
         Ok(offset)
+    }
+
+    /// These topics get a tombstone for every webhook and every consumer, which must not accumulate. They
+    /// can be removed soon, because all of their readers are in this process.
+    fn removes_tombstones(&self) -> bool {
+        matches!(self.topic, Topic::State | Topic::Consumers)
     }
 
     /// Removes the records below `offset`.
@@ -80,13 +85,14 @@ impl PartitionWriter {
         txn: &mut Transaction,
         now: Timestamp,
     ) -> store::Result<(Vec<u8>, Extent)> {
-        if let Cleanup::After(retention) = self.topic.cleanup() {
-            let first_retained = records(txn.rows(), &self.key, self.extent.start)?
-                .find(|record| !matches!(record, Ok((_, time, _)) if now.since(*time) > retention))
-                .transpose()?;
-            self.trim(txn, first_retained.map_or(self.extent.end, |(offset, ..)| offset))?;
+        // The retention of events is a setting, which `Log::retain_events` applies.
+        if let Cleanup::After(retention) = self.topic.cleanup()
+            && self.topic != Topic::Events
+        {
+            let retained = first_since(txn.rows(), &self.key, self.extent, now.less(retention))?;
+            self.trim(txn, retained)?;
         }
-        if self.topic == Topic::State {
+        if self.removes_tombstones() {
             compaction::remove_garbage(txn, &self.key, now)?;
         }
         txn.save(EXTENTS, &self.key, &self.extent)?;

@@ -12,6 +12,7 @@ use super::{
 use crate::{
     ReadOnlyLog, Result, Topic,
     erased::{self, Erasures, Remains},
+    format::EventRecord,
     inspect,
 };
 
@@ -22,9 +23,16 @@ const BATCH_RECORDS: usize = 2_000;
 /// has no free pages. Returns what the feed topics had. The caller must hold the data directory's lock.
 ///
 /// All other records keep their offsets. Each step leaves a valid log, so an interruption does no harm.
-pub fn rewrite(directory: &Path) -> Result<Vec<Remains>> {
+///
+/// `event` is appended to the events topic first.
+pub fn rewrite(directory: &Path, event: &EventRecord) -> Result<Vec<Remains>> {
     let log = ReadOnlyEmbeddedLog::open(directory)?;
     let store = &log.shared.store;
+    store.write(|txn| {
+        let mut events = PartitionWriter::open(txn.rows(), &Topic::Events.partition(0))?;
+        events.append(txn, event.to_record(), Timestamp::now())?;
+        events.save(txn, Timestamp::now())
+    })?;
     let delete = |keys: &mut Vec<Vec<u8>>| {
         store.write(|txn| keys.drain(..).try_for_each(|key| txn.delete(RECORDS, &key)))
     };

@@ -120,6 +120,19 @@ pub fn records<'a>(
     }))
 }
 
+/// Returns the offset of the first record that was appended at `time` or later, or the end of `extent`.
+pub fn first_since(
+    rows: Rows,
+    partition: &[u8],
+    extent: Extent,
+    time: Timestamp,
+) -> store::Result<Offset> {
+    let first = records(rows, partition, extent.start)?
+        .find(|record| !matches!(record, Ok((_, appended_at, _)) if *appended_at < time))
+        .transpose()?;
+    Ok(first.map_or(extent.end, |(offset, ..)| offset))
+}
+
 #[cfg(test)]
 mod tests {
     use scrollgate_store::Store;

@@ -8,9 +8,10 @@
 //! | positions | [`SequenceGap`] | `gap/N` | JSON | nothing |
 //! | receipts | [`Receipt`] | [`BatchId`], Borsh | one byte per outcome | inbox offset |
 //! | rejects | [`RejectRecord`] | `reject` | JSON | nothing |
+//! | events | [`EventRecord`] | `event` | JSON | nothing |
 //!
-//! The control and state topics hold JSON records whose types belong to the crates that write them.
-//! Those crates use [`json_record`] and [`from_json_record`].
+//! The control, state and consumers topics hold JSON records whose types belong to the crates that
+//! write them. Those crates use [`json_record`] and [`from_json_record`].
 //!
 //! A write passes through the topics as follows. The intake appends a [`Batch`] to the inbox. The
 //! lane's writer reads the batch and decides each change. It then commits one transaction with a
@@ -33,6 +34,7 @@
 mod commit;
 mod coverage;
 mod deployment;
+mod event;
 mod feed;
 mod gap;
 mod inbox;
@@ -48,6 +50,7 @@ pub use coverage::{
     Coverage, FillProgress, is_projected, original_incarnation, projected_incarnation,
 };
 pub use deployment::{Deployment, StateMarker};
+pub use event::{Correction, Event, EventRecord};
 pub use feed::{
     ContentHashes, Erasure, FeedEvent, FeedRecord, Horizon, ObjectState, RecordMetadata,
 };

@@ -1,4 +1,5 @@
-//! The admin requests that create a topic, and read and change its settings. They block.
+//! The admin requests that create a topic, read and change its settings, and describe a consumer
+//! group. They block.
 //!
 //! They call librdkafka directly, because rdkafka's wrappers discard the broker's reason for a
 //! refusal, and cannot change one setting without sending all the others again.
@@ -89,7 +90,7 @@ pub fn create_topic(
             check(code, std::ptr::null())?;
         }
         let operation = Operation::RD_KAFKA_ADMIN_OP_CREATETOPICS;
-        let event = send(admin, operation, sys::rd_kafka_CreateTopics, &topic)?;
+        let event = send(admin, operation, sys::rd_kafka_CreateTopics, topic.pointer)?;
         let result = only_result(&event, sys::rd_kafka_CreateTopics_result_topics)?;
         check(
             sys::rd_kafka_topic_result_error(result),
@@ -104,7 +105,7 @@ pub fn describe_config(admin: &Admin, name: &str) -> Result<CurrentConfig, Admin
     // SAFETY: librdkafka copies its arguments. The result is read while its event is alive.
     unsafe {
         let operation = Operation::RD_KAFKA_ADMIN_OP_DESCRIBECONFIGS;
-        let event = send(admin, operation, sys::rd_kafka_DescribeConfigs, &topic)?;
+        let event = send(admin, operation, sys::rd_kafka_DescribeConfigs, topic.pointer)?;
         let result = only_result(&event, sys::rd_kafka_DescribeConfigs_result_resources)?;
         check_resource(result)?;
         let entries = list(result, sys::rd_kafka_ConfigResource_configs).into_iter();
@@ -138,8 +139,24 @@ pub fn alter_config(
             }
         }
         let operation = Operation::RD_KAFKA_ADMIN_OP_INCREMENTALALTERCONFIGS;
-        let event = send(admin, operation, sys::rd_kafka_IncrementalAlterConfigs, &topic)?;
+        let event = send(admin, operation, sys::rd_kafka_IncrementalAlterConfigs, topic.pointer)?;
         check_resource(only_result(&event, sys::rd_kafka_IncrementalAlterConfigs_result_resources)?)
+    }
+}
+
+/// Returns the number of members in a consumer group, which is 0 if the group does not exist.
+pub fn count_group_members(admin: &Admin, group: &str) -> Result<usize, AdminError> {
+    let group = c_string(group)?;
+    // SAFETY: librdkafka copies its arguments. The result is read while its event is alive.
+    unsafe {
+        let operation = Operation::RD_KAFKA_ADMIN_OP_DESCRIBECONSUMERGROUPS;
+        let event = send(admin, operation, sys::rd_kafka_DescribeConsumerGroups, group.as_ptr())?;
+        let result = only_result(&event, sys::rd_kafka_DescribeConsumerGroups_result_groups)?;
+        let error = sys::rd_kafka_ConsumerGroupDescription_error(result);
+        if !error.is_null() {
+            check(sys::rd_kafka_error_code(error), sys::rd_kafka_error_string(error))?;
+        }
+        Ok(sys::rd_kafka_ConsumerGroupDescription_member_count(result))
     }
 }
 
@@ -156,19 +173,19 @@ fn topic_resource(name: &str) -> Result<Owned<sys::rd_kafka_ConfigResource_t>, A
 /// The signature of librdkafka's admin requests for a list of `T`.
 type Request<T> = unsafe extern "C" fn(
     *mut RDKafka,
-    *mut *mut T,
+    *mut T,
     usize,
     *const sys::rd_kafka_AdminOptions_t,
     *mut sys::rd_kafka_queue_t,
 );
 
 /// Sends a request for one item, and waits for the event that holds its result. `operation` must be
-/// the one that `request` performs.
+/// the one that `request` performs, and `item` must be a valid pointer.
 unsafe fn send<T>(
     admin: &Admin,
     operation: Operation,
     request: Request<T>,
-    item: &Owned<T>,
+    item: T,
 ) -> Result<Owned<sys::rd_kafka_event_t>, AdminError> {
     let client = admin.inner().native_ptr();
     let timeout = ADMIN_TIMEOUT.as_millis() as c_int;
@@ -184,7 +201,7 @@ unsafe fn send<T>(
         sys::rd_kafka_AdminOptions_set_operation_timeout(options.pointer, timeout, message, length);
         let queue = Owned::new(sys::rd_kafka_queue_new(client), sys::rd_kafka_queue_destroy)
             .expect("librdkafka aborts if it is out of memory");
-        request(client, [item.pointer].as_mut_ptr(), 1, options.pointer, queue.pointer);
+        request(client, [item].as_mut_ptr(), 1, options.pointer, queue.pointer);
         // librdkafka reports the request's timeout as an event, so this longer one is a safeguard.
         let event = sys::rd_kafka_queue_poll(queue.pointer, 2 * timeout);
         let event = Owned::new(event, sys::rd_kafka_event_destroy).ok_or_else(no_answer)?;

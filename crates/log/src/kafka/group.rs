@@ -61,15 +61,20 @@ impl ConsumerContext for GroupContext {
     }
 }
 
-/// Joins the group, and starts a thread that polls the consumer until `tasks` stops.
-pub fn join(settings: &Settings, group: ConsumerGroup, tasks: &TaskGroup) -> Result<Assignment> {
-    let (sender, assignment) = watch::channel(None);
-    let (group_name, topic) = match group {
+/// Returns the group's name without the prefix, and the topic that its members subscribe to.
+pub fn name_and_topic(group: ConsumerGroup) -> (String, Topic) {
+    match group {
         ConsumerGroup::Writers => ("ingest".into(), Topic::Inbox),
         ConsumerGroup::HintSenders { shard, shard_count } => {
             (format!("hints.{shard}-of-{shard_count}"), Topic::State)
         }
-    };
+    }
+}
+
+/// Joins the group, and starts a thread that polls the consumer until `tasks` stops.
+pub fn join(settings: &Settings, group: ConsumerGroup, tasks: &TaskGroup) -> Result<Assignment> {
+    let (sender, assignment) = watch::channel(None);
+    let (group_name, topic) = name_and_topic(group);
     let mut config = settings.consumer_config(&group_name);
     config
         // The newer group protocol takes its session timeout from the broker, where the default is

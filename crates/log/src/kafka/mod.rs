@@ -177,7 +177,10 @@ impl Log for KafkaLog {
 
     async fn check_topics(&self, collections: &[CollectionName]) -> Result<Vec<TopicFault>> {
         let feeds = collections.iter().cloned().map(Topic::Feed);
-        self.topics.check(Topic::FIXED.into_iter().chain(feeds)).await
+        let required = Topic::FIXED.into_iter().chain([Topic::Events]).chain(feeds);
+        let mut faults = self.topics.check(required).await?;
+        faults.extend(self.topics.check_optional().await);
+        Ok(faults)
     }
 
     fn topic_name(&self, topic: &Topic) -> String {
@@ -186,6 +189,10 @@ impl Log for KafkaLog {
 
     async fn probe(&self, partition: &Partition) -> Result<Offset> {
         self.append(partition, probe_record()).await
+    }
+
+    async fn ensure_topic(&self, topic: &Topic) -> Result<()> {
+        self.topics.ensure_optional(topic).await
     }
 
     async fn ensure_history(&self, collection: &CollectionName, history: Duration) -> Result<()> {
@@ -198,6 +205,12 @@ impl Log for KafkaLog {
         self.topics
             .ensure(&Topic::Feed(collection.clone()), Some(RequiredHistory::Exactly(history)))
             .await
+    }
+
+    async fn retain_events(&self, retention: Option<Duration>) -> Result<()> {
+        let default = RequiredHistory::AtLeast(crate::DEFAULT_EVENT_RETENTION);
+        let history = retention.map_or(default, RequiredHistory::Exactly);
+        self.topics.ensure(&Topic::Events, Some(history)).await
     }
 
     async fn trim_inbox(&self, lane: Lane, offset: Offset) -> Result<()> {
@@ -227,5 +240,11 @@ impl Log for KafkaLog {
 
     fn join_group(&self, group: ConsumerGroup, tasks: &TaskGroup) -> Result<Assignment> {
         group::join(&self.settings, group, tasks)
+    }
+
+    async fn count_members(&self, group: ConsumerGroup) -> Result<usize> {
+        let id = self.settings.group_id(&group::name_and_topic(group).0);
+        let count = self.topics.request(&id, admin_requests::count_group_members).await?;
+        count.map_err(failed_to("describe the consumer group"))
     }
 }

@@ -105,12 +105,17 @@ impl Settings {
         config
     }
 
+    /// Returns the id that Kafka knows a consumer group by.
+    pub(super) fn group_id(&self, group: &str) -> String {
+        format!("{}.{group}", self.prefix)
+    }
+
     /// Returns the configuration for a consumer with the group id `<prefix>.<group>`.
     pub(super) fn consumer_config(&self, group: &str) -> ClientConfig {
         let mut config = self.base_config();
         config
             // librdkafka requires a group id even for a consumer that never joins its group.
-            .set("group.id", format!("{}.{group}", self.prefix))
+            .set("group.id", self.group_id(group))
             .set("enable.auto.commit", "false")
             // This is librdkafka's default. Setting it lets `Properties` raise it to a longer session
             // timeout.

@@ -11,13 +11,14 @@ use crate::{FaultKind, Lane, Topic, topic::Cleanup};
 /// tombstones and transaction markers. Kafka's default is one day.
 const MARKER_RETENTION: Duration = Duration::from_hours(28 * 24);
 const COMPACTION_LAG: &str = "min.compaction.lag.ms";
+const RETENTION: &str = "retention.ms";
 pub const REPLICATION_FACTOR: &str = "replication.factor";
 const MAX_MESSAGE_BYTES: &str = "max.message.bytes";
 
 /// Topic settings, by name.
 pub type TopicConfig = BTreeMap<&'static str, String>;
 
-/// The `min.compaction.lag.ms` that a feed topic must have.
+/// How long a feed topic or the events topic must keep every record. See [`history_setting`].
 #[derive(Clone, Copy)]
 pub enum RequiredHistory {
     AtLeast(Duration),
@@ -31,10 +32,16 @@ impl RequiredHistory {
         history.as_millis().try_into().unwrap_or(i64::MAX)
     }
 
-    /// Returns whether a compaction lag of `lag` milliseconds meets the requirement.
-    fn allows(self, lag: i64) -> bool {
-        lag == self.millis() || matches!(self, Self::AtLeast(_) if lag > self.millis())
+    /// Returns whether a setting of `millis` meets the requirement. A retention of -1 is unlimited.
+    fn allows(self, millis: i64) -> bool {
+        let millis = if millis < 0 { i64::MAX } else { millis };
+        millis == self.millis() || matches!(self, Self::AtLeast(_) if millis > self.millis())
     }
+}
+
+/// Returns the setting that holds a topic's [`RequiredHistory`].
+fn history_setting(topic: &Topic) -> &'static str {
+    if *topic == Topic::Events { RETENTION } else { COMPACTION_LAG }
 }
 
 fn setting_value<'a>(config: &'a CurrentConfig, setting: &str) -> Option<&'a str> {
@@ -57,17 +64,21 @@ fn required_settings(topic: &Topic) -> TopicConfig {
 pub fn initial_settings(topic: &Topic, history: Option<RequiredHistory>) -> TopicConfig {
     let mut config = required_settings(topic);
     config.insert(MAX_MESSAGE_BYTES, MAX_RECORD_BYTES.to_string());
-    if let Some(history) = history {
-        config.insert(COMPACTION_LAG, history.millis().to_string());
-    }
     match topic.cleanup() {
         Cleanup::WhenTrimmed => {}
         Cleanup::After(retention) => {
-            config.insert("retention.ms", retention.as_millis().to_string());
+            config.insert(RETENTION, retention.as_millis().to_string());
         }
         Cleanup::WhenSuperseded => {
             config.insert("delete.retention.ms", MARKER_RETENTION.as_millis().to_string());
         }
+    }
+    if let Some(history) = history {
+        config.insert(history_setting(topic), history.millis().to_string());
+    }
+    if *topic == Topic::Events {
+        // A size limit in the brokers' defaults would delete events early.
+        config.insert("retention.bytes", "-1".into());
     }
     // Kafka deletes and compacts only closed segments, which are 1 GiB by default. Smaller segments
     // let it free space sooner. Confluent Cloud refuses less than 50 MiB.
@@ -83,17 +94,21 @@ pub fn initial_settings(topic: &Topic, history: Option<RequiredHistory>) -> Topi
 }
 
 /// Returns the settings that scrollgate must change on an existing topic: a record size limit that
-/// is too low, and a compaction lag that does not match `history`.
-pub fn corrections(config: &CurrentConfig, history: Option<RequiredHistory>) -> TopicConfig {
+/// is too low, and a compaction lag or a retention that does not match `history`.
+pub fn corrections(
+    topic: &Topic,
+    config: &CurrentConfig,
+    history: Option<RequiredHistory>,
+) -> TopicConfig {
     let number = |setting| setting_value(config, setting)?.parse::<i64>().ok();
     let mut corrections = TopicConfig::new();
     if number(MAX_MESSAGE_BYTES).is_some_and(|bytes| bytes < MAX_RECORD_BYTES as i64) {
         corrections.insert(MAX_MESSAGE_BYTES, MAX_RECORD_BYTES.to_string());
     }
     if let Some(history) = history
-        && number(COMPACTION_LAG).is_some_and(|lag| !history.allows(lag))
+        && number(history_setting(topic)).is_some_and(|millis| !history.allows(millis))
     {
-        corrections.insert(COMPACTION_LAG, history.millis().to_string());
+        corrections.insert(history_setting(topic), history.millis().to_string());
     }
     corrections
 }
@@ -105,6 +120,8 @@ pub fn effect_of_omitting(setting: &str, found: &str, needed: &str) -> Option<&'
         None
     } else if setting == COMPACTION_LAG {
         Some("a node that rebuilds its cache may lack superseded versions that are within history")
+    } else if setting == RETENTION {
+        Some("Kafka will delete events sooner than --event-retention says")
     } else {
         Some("Kafka will refuse large writes")
     }

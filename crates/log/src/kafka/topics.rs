@@ -35,6 +35,8 @@ pub struct TopicAdmin {
     admin: Arc<DropInBackground<Admin>>,
     /// The omitted settings that a warning has been logged for.
     warned_of: Mutex<BTreeSet<&'static str>>,
+    /// The topics that this process uses, although a deployment can run without them.
+    optional: Mutex<BTreeSet<Topic>>,
 }
 
 impl TopicAdmin {
@@ -44,6 +46,7 @@ impl TopicAdmin {
             watermarks: Arc::clone(watermarks),
             admin: Arc::new(settings.create_client(&settings.base_config())?),
             warned_of: Mutex::default(),
+            optional: Mutex::default(),
         })
     }
 
@@ -91,13 +94,28 @@ impl TopicAdmin {
         Ok(())
     }
 
-    /// Sets up a feed topic, and fails if it could lose records or lacks partitions.
+    /// Sets up a feed topic or the events topic, and fails if it could lose records or lacks partitions.
     pub async fn ensure(&self, topic: &Topic, history: Option<RequiredHistory>) -> Result<()> {
         let mut faults = self.set_up(topic, history).await?.into_iter();
         match faults.find(|fault| !matches!(fault.kind, FaultKind::ExtraPartitions { .. })) {
             Some(fault) => Err(Box::new(fault).into()),
             None => Ok(()),
         }
+    }
+
+    /// Implements [`Log::ensure_topic`](crate::Log::ensure_topic).
+    pub async fn ensure_optional(&self, topic: &Topic) -> Result<()> {
+        let result = self.ensure(topic, None).await;
+        // This comes second, so that a check does not report a topic that is about to be created.
+        self.optional.lock().insert(topic.clone());
+        result
+    }
+
+    /// Returns the faults of the topics that were passed to [`Self::ensure_optional`]. A failure is
+    /// ignored, so that it cannot hide the faults of other topics.
+    pub async fn check_optional(&self) -> Vec<TopicFault> {
+        let topics = self.optional.lock().clone();
+        self.check(topics.into_iter()).await.unwrap_or_default()
     }
 
     /// Implements [`Log::check_topics`](crate::Log::check_topics).
@@ -111,7 +129,8 @@ impl TopicAdmin {
             }
             // The lanes cannot commit while one of these two topics is missing.
             let is_disposable = matches!(topic, Topic::Receipts | Topic::Rejects);
-            if is_disposable {
+            // The first release has no events topic, and the admin routes cannot do without one.
+            if is_disposable || topic == Topic::Events {
                 match self.create(&topic, None).await {
                     Ok(()) => continue,
                     Err(error) => tracing::warn!("{error}"),
@@ -132,7 +151,7 @@ impl TopicAdmin {
     }
 
     /// Creates the topic if it is missing, corrects the settings that scrollgate manages, and returns
-    /// the faults that remain. `history` is given only for feed topics.
+    /// the faults that remain. `history` is given only for feed topics and the events topic.
     ///
     /// The topic is created at most once and altered at most once. The result is always read back,
     /// because some services acknowledge a setting and then ignore it.
@@ -147,7 +166,7 @@ impl TopicAdmin {
         let mut problem = "is missing".to_owned();
         for _ in 0..MAX_DESCRIBE_ATTEMPTS {
             if let Some((partitions, config)) = self.describe(&name).await? {
-                let corrections = self.corrections(&name, &config, history);
+                let corrections = self.corrections(topic, &config, history);
                 problem = format!("needs {corrections:?}, but Kafka has not applied that");
                 if corrections.is_empty() {
                     return Ok(self.faults(topic, partitions, &config));
@@ -170,11 +189,12 @@ impl TopicAdmin {
     /// omitted. It warns once for each omitted setting whose current value is too low.
     fn corrections(
         &self,
-        name: &str,
+        topic: &Topic,
         config: &CurrentConfig,
         history: Option<RequiredHistory>,
     ) -> TopicConfig {
-        let mut corrections = corrections(config, history);
+        let name = self.settings.topic_name(topic);
+        let mut corrections = corrections(topic, config, history);
         corrections.retain(|&setting, needed| {
             let is_omitted = self.settings.topic_settings.get(setting).is_some_and(String::is_empty);
             let found = &config[setting];
@@ -268,7 +288,7 @@ impl TopicAdmin {
     }
 
     /// Runs one of the [`admin_requests`] for the topic `name`, on tokio's pool of blocking threads.
-    async fn request<T: Send + 'static>(
+    pub async fn request<T: Send + 'static>(
         &self,
         name: &str,
         request: impl FnOnce(&Admin, &str) -> T + Send + 'static,

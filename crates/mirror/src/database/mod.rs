@@ -10,6 +10,7 @@ use std::{collections::BTreeMap, path::PathBuf, str::FromStr};
 use anyhow::{Result, bail};
 
 pub use postgres::is_temporary;
+pub use sqlite::{connect_to_relay_state, truncate_journal};
 
 /// The table in which triggers count the writes that other programs make to each mirrored table.
 const WRITE_COUNTS_TABLE: &str = "_scrollgate_writes";
@@ -51,6 +52,15 @@ impl DatabaseTarget {
 pub enum OpenMode {
     CreateIfMissing,
     MustExist,
+    /// The file must exist, and is opened with [`connect_to_relay_state`].
+    RelayState,
+}
+
+/// The kind of database, for SQL that the two do not share.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Dialect {
+    Sqlite,
+    Postgres,
 }
 
 /// The kind of transaction to begin.
@@ -73,7 +83,9 @@ pub type RowCallback<'a> = &'a mut dyn FnMut(&str, &str) -> Result<()>;
 ///
 /// A `name` parameter is an unquoted table name. A `table` parameter is the result of
 /// [`Database::quote`].
-pub trait Database {
+pub trait Database: Send {
+    fn dialect(&self) -> Dialect;
+
     /// Quotes a table name for use in SQL. Nothing is escaped, so `name` must not contain a quote.
     fn quote(&self, name: &str) -> String;
 

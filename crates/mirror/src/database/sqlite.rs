@@ -4,6 +4,7 @@ use std::{
     fs::{File, TryLockError},
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
+    thread,
     time::Duration,
 };
 
@@ -13,7 +14,7 @@ use rusqlite::{
 };
 
 use super::{
-    Database, ON_CONFLICT, ON_TENANT_CONFLICT, OpenMode, RowCallback, TransactionMode,
+    Database, Dialect, ON_CONFLICT, ON_TENANT_CONFLICT, OpenMode, RowCallback, TransactionMode,
     WRITE_COUNTS_TABLE, WriteMarkers,
 };
 
@@ -41,15 +42,10 @@ pub struct Sqlite {
 impl Sqlite {
     pub fn open(path: &Path, mode: OpenMode) -> Result<Self> {
         let open = || {
-            let mut flags = OpenFlags::SQLITE_OPEN_READ_WRITE;
-            flags.set(OpenFlags::SQLITE_OPEN_CREATE, mode == OpenMode::CreateIfMissing);
-            let connection = Connection::open_with_flags(path, flags)?;
-            connection.busy_timeout(BUSY_TIMEOUT)?;
-            // In WAL mode, readers and the mirror never wait for each other.
-            connection.pragma_update(None, "journal_mode", "WAL")?;
-            // With NORMAL, a power failure can lose the latest transactions, but never part of one.
-            // The cursor is lost together with its rows, so the mirror reads those changes again.
-            connection.pragma_update(None, "synchronous", "NORMAL")?;
+            let connection = match mode {
+                OpenMode::RelayState => connect_to_relay_state(path)?,
+                _ => connect(path, mode)?,
+            };
             anyhow::Ok(Self {
                 connection,
                 path: path.canonicalize()?,
@@ -61,6 +57,48 @@ impl Sqlite {
         };
         open().with_context(|| path.display().to_string())
     }
+}
+
+fn connect(path: &Path, mode: OpenMode) -> Result<Connection> {
+    let mut flags = OpenFlags::SQLITE_OPEN_READ_WRITE;
+    flags.set(OpenFlags::SQLITE_OPEN_CREATE, mode == OpenMode::CreateIfMissing);
+    let connection = Connection::open_with_flags(path, flags)?;
+    connection.busy_timeout(BUSY_TIMEOUT)?;
+    // In WAL mode, readers and the mirror never wait for each other.
+    connection.pragma_update(None, "journal_mode", "WAL")?;
+    // With NORMAL, a power failure can lose the latest transactions, but never part of one.
+    // The cursor is lost together with its rows, so the mirror reads those changes again.
+    connection.pragma_update(None, "synchronous", "NORMAL")?;
+    Ok(connection)
+}
+
+/// Opens one of a relay's two connections to its state file.
+pub fn connect_to_relay_state(path: &Path) -> Result<Connection> {
+    let mut connection = connect(path, OpenMode::MustExist)?;
+    // An event that has been sent must keep its id, and not be repeated, after a power failure.
+    connection.pragma_update(None, "synchronous", "FULL")?;
+    connection.pragma_update(None, "secure_delete", "ON")?;
+    connection.busy_handler(Some(wait_for_lock))?;
+    Ok(connection)
+}
+
+/// Waits without a limit. SQLite's own handler sleeps for up to 100 ms, in which time the relay's other
+/// connection would have taken the lock again.
+fn wait_for_lock(attempts: i32) -> bool {
+    if attempts % 60_000 == 10_000 {
+        tracing::warn!("waiting for a long transaction in the state file to end");
+    }
+    thread::sleep(Duration::from_millis(1));
+    true
+}
+
+/// Moves the pages of a relay's journal into its state file, and empties the journal. Does not wait if
+/// another connection is using it.
+pub fn truncate_journal(connection: &mut Connection) -> Result<()> {
+    connection.busy_timeout(Duration::ZERO)?;
+    let truncated = connection.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |_| Ok(()));
+    connection.busy_handler(Some(wait_for_lock))?;
+    Ok(truncated?)
 }
 
 /// Returns the name under which a table is stored. SQLite reserves the names that start with
@@ -80,6 +118,10 @@ fn create_write_counts_table(connection: &Connection) -> Result<()> {
 }
 
 impl Database for Sqlite {
+    fn dialect(&self) -> Dialect {
+        Dialect::Sqlite
+    }
+
     fn quote(&self, name: &str) -> String {
         format!("\"{}\"", stored_name(name))
     }
@@ -105,7 +147,7 @@ impl Database for Sqlite {
     fn renew_lock(&mut self) -> Result<()> {
         ensure!(
             self.path.metadata().is_ok_and(|file| file.ino() == self.inode),
-            "{} was deleted or replaced while the mirror was running; start the mirror again",
+            "{} was deleted or replaced while it was in use; run the command again",
             self.path.display()
         );
         Ok(())

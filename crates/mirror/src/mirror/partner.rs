@@ -1,8 +1,8 @@
 //! [`PartnerMirror`], which keeps all of a partner key's tenants in one set of tables.
 //!
 //! It works in rounds. Each round lists the tenants, removes those that are no longer listed, and reads
-//! those whose cursor has changed, one after another. So it uses one connection to the gateway and one
-//! to the database, however many tenants there are.
+//! those whose cursor has changed. It requests the first pages of several tenants at once, but applies
+//! them one after another. So it has one connection to the database, however many tenants there are.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -11,12 +11,13 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use scrollgate_client::{Error, Feed, Problem, TenantCursor};
+use futures_util::future::join_all;
+use scrollgate_client::{Error, Feed, Lines, Problem, TenantCursor};
 use tokio::time::timeout;
 
 use super::{Mirror, is_cursor_expired};
 use crate::{
-    DatabaseTarget, MismatchError, Tallies, block_on,
+    DatabaseTarget, MismatchError, Reports, Tallies, block_on,
     compare::Report,
     database::{OpenMode, TransactionMode, is_temporary},
     monitor::Monitor,
@@ -27,6 +28,9 @@ use crate::{
 
 /// The pause between two rounds.
 const ROUND_INTERVAL: Duration = Duration::from_secs(1);
+/// How many tenants' first pages are requested at once. Most tenants have one short page, so a round
+/// would otherwise take a round trip for each of them.
+const PREFETCHED_TENANTS: usize = 16;
 /// How long one tenant's requests are retried, while the other tenants wait.
 const TENANT_RETRY_FOR: Duration = Duration::from_secs(3);
 /// The longest time until a tenant that could not be read is tried again.
@@ -44,6 +48,12 @@ pub enum TenantUpdate<'a> {
 }
 
 type Reporter<'a> = &'a mut dyn FnMut(&str, TenantUpdate) -> Result<()>;
+
+/// A tenant's lines after `cursor`, of which the first has arrived.
+struct Prefetched {
+    cursor: String,
+    lines: Lines,
+}
 
 #[derive(Default)]
 struct TenantState {
@@ -114,13 +124,7 @@ impl PartnerMirror {
         tables.select_tenant("");
         tables.claim()?;
         tables.create_tenant_cursors()?;
-        let mirror = Mirror {
-            feed: feed.clone(),
-            tables,
-            live: None,
-            recent_rebuilds: Vec::new(),
-            retry_for,
-        };
+        let mirror = Mirror::of_tables(feed.clone(), tables).retry_for(retry_for);
         Ok(Self {
             feed: feed.retry_for(retry_for),
             mirror,
@@ -135,6 +139,23 @@ impl PartnerMirror {
     #[must_use]
     pub fn following(self) -> Self {
         Self { follows: true, monitor: Monitor::of_lock_and_rows(), ..self }
+    }
+
+    /// Does the same as [`Mirror::keep_old`].
+    #[must_use]
+    pub fn keep_old(self, duration: Duration) -> Self {
+        Self { mirror: self.mirror.keep_old(duration), ..self }
+    }
+
+    /// Does the same as [`Mirror::reporting_to`], for each tenant.
+    #[must_use]
+    pub fn reporting_to(self, reports: Reports) -> Self {
+        Self { mirror: self.mirror.reporting_to(reports), ..self }
+    }
+
+    /// Does the same as [`Mirror::keep_views`].
+    pub fn keep_views(&mut self) -> Result<()> {
+        self.mirror.keep_views()
     }
 
     /// Brings every tenant to a checkpoint, or with `rebuild` rebuilds it. A tenant that cannot be
@@ -154,6 +175,7 @@ impl PartnerMirror {
         for tenant in stored.into_iter().chain(listed.iter().map(|entry| entry.tenant.clone())) {
             self.tenants.entry(tenant).or_default().is_rebuild_requested = rebuild;
         }
+        self.mirror.with_retries(|mirror| mirror.tables.expire_saved_rows())?;
         let mut listed = Some(listed);
         let mut failing_since = None;
         loop {
@@ -189,20 +211,24 @@ impl PartnerMirror {
     fn run_round(&mut self, listed: Option<Vec<TenantCursor>>, report: Reporter) -> Result<bool> {
         let listed = listed.map_or_else(|| self.list_tenants(), Ok)?;
         self.remove_unlisted(&listed, report)?;
-        for entry in &listed {
-            if self.tenants.entry(entry.tenant.clone()).or_default().is_due(entry, self.follows) {
-                let result = self.update(entry, report);
+        let due = Vec::from_iter(listed.iter().filter(|entry| {
+            self.tenants.entry(entry.tenant.clone()).or_default().is_due(entry, self.follows)
+        }));
+        'round: for group in due.chunks(PREFETCHED_TENANTS) {
+            for (&entry, prefetched) in group.iter().zip(self.prefetch(group)?) {
+                let result = self.update(entry, prefetched, report);
                 let is_gateway_down = result.as_ref().is_err_and(is_unreachable);
                 result
                     .or_else(|error| self.defer(entry, error))
                     .with_context(|| format!("tenant {:?}", entry.tenant))?;
                 // Listing the tenants waits for the gateway, so the others need not each time out.
                 if is_gateway_down {
-                    break;
+                    break 'round;
                 }
                 self.poll_monitor()?;
             }
         }
+        self.refresh_views()?;
         let is_done = |state: &TenantState| match &state.failure {
             Some(failure) => {
                 failure.is_held || failure.retry_at - failure.since > self.mirror.retry_for
@@ -217,6 +243,15 @@ impl PartnerMirror {
         Ok(false)
     }
 
+    /// Updates the views that are due, even if no tenant has changed. Any tenant can read the schemas.
+    fn refresh_views(&mut self) -> Result<()> {
+        let mut tenants = self.tenants.iter();
+        let readable = tenants.find_map(|(tenant, state)| Some((tenant, state.live.as_ref()?)));
+        let Some((tenant, live)) = readable else { return Ok(()) };
+        self.mirror.tables.select_tenant(tenant);
+        self.mirror.tables.refresh_views_if_due(&live.tallies)
+    }
+
     fn poll_monitor(&mut self) -> Result<()> {
         let replicas = self.tenants.iter_mut();
         let replicas =
@@ -224,16 +259,47 @@ impl PartnerMirror {
         self.monitor.poll_tenants(&mut self.mirror.tables, replicas)
     }
 
-    /// Lists the tenants, and keeps the lock renewed while the gateway is slow or unreachable.
-    fn list_tenants(&mut self) -> Result<Vec<TenantCursor>> {
-        let feed = self.feed.clone();
-        let mut request = Box::pin(feed.tenants());
+    /// Waits for `request`, and keeps the lock renewed while the gateway is slow or unreachable.
+    fn wait_for<T>(&mut self, request: impl Future<Output = T>) -> Result<T> {
+        let mut request = Box::pin(request);
         loop {
             match block_on(async { timeout(POLL_INTERVAL, &mut request).await }) {
-                Ok(listed) => return listed.context("cannot list the key's tenants"),
+                Ok(output) => return Ok(output),
                 Err(_) => self.poll_monitor()?,
             }
         }
+    }
+
+    fn list_tenants(&mut self) -> Result<Vec<TenantCursor>> {
+        let feed = self.feed.clone();
+        self.wait_for(feed.tenants())?.context("cannot list the key's tenants")
+    }
+
+    fn feed_of(&self, listed: &TenantCursor) -> Feed {
+        // A 503 is expected for a feed that is loading or damaged, and retrying it would not help.
+        let retry_for =
+            if listed.loading || listed.damaged { Duration::ZERO } else { TENANT_RETRY_FOR };
+        self.feed.for_tenant(&listed.tenant).retry_for(retry_for)
+    }
+
+    /// Requests the first page of each of these tenants, unless it is about to be rebuilt.
+    fn prefetch(&mut self, group: &[&TenantCursor]) -> Result<Vec<Option<Prefetched>>> {
+        let mut pages = Vec::new();
+        for listed in group {
+            let state = &self.tenants[&listed.tenant];
+            let cursor = match &state.live {
+                _ if state.is_rebuild_requested => None,
+                Some(live) => Some(live.cursor.clone()),
+                None => {
+                    self.mirror.tables.select_tenant(&listed.tenant);
+                    Some(self.mirror.tables.cursor(Slot::Live)?.unwrap_or_default())
+                }
+            };
+            let feed = self.feed_of(listed);
+            pages.push(cursor.map(|cursor| Prefetched { lines: feed.catch_up(&cursor), cursor }));
+        }
+        self.wait_for(join_all(pages.iter_mut().flatten().map(|page| page.lines.prefetch())))?;
+        Ok(pages)
     }
 
     /// Deletes every copy of the tenants that the key no longer has.
@@ -249,6 +315,7 @@ impl PartnerMirror {
                     .into_iter()
                     .try_for_each(|it| tables.drop_slot(it))
             })?;
+            self.mirror.tables.stop_reporting();
             self.tenants.remove(&tenant);
             report(&tenant, TenantUpdate::Removed)?;
         }
@@ -256,13 +323,15 @@ impl PartnerMirror {
     }
 
     /// Brings one tenant to a checkpoint.
-    fn update(&mut self, listed: &TenantCursor, report: Reporter) -> Result<()> {
-        let Self { feed, mirror, tenants, is_feed_known, .. } = self;
+    fn update(
+        &mut self,
+        listed: &TenantCursor,
+        prefetched: Option<Prefetched>,
+        report: Reporter,
+    ) -> Result<()> {
+        self.mirror.feed = self.feed_of(listed);
+        let Self { mirror, tenants, is_feed_known, .. } = self;
         let state = tenants.get_mut(&listed.tenant).expect("the round has added the tenant");
-        // A 503 is expected for a feed that is loading or damaged, and retrying it would not help.
-        let retry_for =
-            if listed.loading || listed.damaged { Duration::ZERO } else { TENANT_RETRY_FOR };
-        mirror.feed = feed.for_tenant(&listed.tenant).retry_for(retry_for);
         mirror.tables.select_tenant(&listed.tenant);
         if !*is_feed_known {
             // Check the URL before a table is created for it.
@@ -274,12 +343,16 @@ impl PartnerMirror {
         } else {
             let cached = state.live.take();
             let live = cached.map_or_else(|| Replica::open(&mut mirror.tables, Slot::Live), Ok)?;
-            match mirror.live.insert(live).catch_up(&mut mirror.tables, &mirror.feed) {
+            let lines = match prefetched {
+                Some(Prefetched { cursor, lines }) if cursor == live.cursor => lines,
+                _ => mirror.feed.catch_up(&live.cursor),
+            };
+            match mirror.live.insert(live).catch_up_with(&mut mirror.tables, &mirror.feed, lines) {
                 Ok(()) => None,
                 Err(error) if is_cursor_expired(&error) => {
                     let _span = tracing::warn_span!("mirror", tenant = listed.tenant).entered();
                     mirror.recent_rebuilds = std::mem::take(&mut state.recent_rebuilds);
-                    let rebuilt = mirror.rebuild_if_expired(error);
+                    let rebuilt = mirror.rebuild_or_fail(error);
                     state.recent_rebuilds = std::mem::take(&mut mirror.recent_rebuilds);
                     Some(rebuilt.context(AutomaticRebuild)?.1)
                 }
@@ -339,7 +412,7 @@ impl PartnerMirror {
             Some((tenant, error)) => Err(error.context(format!(
                 "{count} of {total} tenants are not up to date, such as {tenant:?}"
             ))),
-            None => Ok(()),
+            None => self.mirror.tables.check_views(),
         }
     }
 }

@@ -13,6 +13,9 @@ use super::{CURSORS_TABLE, FORMAT, Slot, Tables};
 /// The format of these tables' rows in [`CURSORS_TABLE`]. A release that does not know the `tenant`
 /// column refuses it. The row of a feed or an account has an empty cursor.
 const TENANTS_FORMAT: &str = "2";
+/// The format of a relay's rows. Every mirror refuses it, because the relay would send no events for the
+/// changes that a mirror had applied.
+const RELAY_FORMAT: &str = "relay";
 /// The table with each tenant's cursors. Its `name` is that of the slot's row in [`CURSORS_TABLE`].
 const TENANT_CURSORS_TABLE: &str = "_scrollgate_tenants";
 
@@ -20,6 +23,7 @@ const TENANT_CURSORS_TABLE: &str = "_scrollgate_tenants";
 pub(super) fn check_format(name: &str, found: &str, expected: &str) -> Result<()> {
     match found {
         _ if found == expected => Ok(()),
+        RELAY_FORMAT => bail!("{name} in this database is a relay's state; use another database"),
         TENANTS_FORMAT => bail!(
             "{name} in this database holds several tenants; pass --all-tenants to `mirror`, or \
              choose one with --tenant"
@@ -57,7 +61,11 @@ impl Tables {
     }
 
     pub(super) fn format(&self) -> &'static str {
-        if self.tenant.is_some() { TENANTS_FORMAT } else { FORMAT }
+        match self.tenant {
+            _ if self.is_relay() => RELAY_FORMAT,
+            Some(_) => TENANTS_FORMAT,
+            None => FORMAT,
+        }
     }
 
     /// Returns what to select from in order to get the `id` and `object` of the selected tenant's rows.

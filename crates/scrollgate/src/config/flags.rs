@@ -12,8 +12,14 @@ use clap::{ArgMatches, Args, Command, FromArgMatches};
 use super::{ADMIN_TOKEN, Config, INGEST_TOKEN, tokens_from_env};
 
 /// The known `SCROLLGATE_*` variables that do not correspond to a flag of `serve`.
-const OTHER_VARIABLES: [&str; 5] =
-    [ADMIN_TOKEN, INGEST_TOKEN, "SCROLLGATE_LOG", "SCROLLGATE_URL", "SCROLLGATE_KEY"];
+const OTHER_VARIABLES: [&str; 6] = [
+    ADMIN_TOKEN,
+    INGEST_TOKEN,
+    "SCROLLGATE_LOG",
+    "SCROLLGATE_URL",
+    "SCROLLGATE_KEY",
+    "SCROLLGATE_RELAY_SECRET",
+];
 
 /// The flags and environment variables that were given for [`Config`].
 ///
@@ -80,12 +86,13 @@ fn read_file(path: &Path) -> Result<Config> {
 
 /// Logs a warning for each unknown `SCROLLGATE_*` variable. Such a variable is not an error,
 /// because Kubernetes sets some itself when a Service is named `scrollgate`.
-pub fn warn_of_unknown_variables() {
+pub fn warn_of_unknown_variables(config: &Config) {
     let serve = Flags::augment_args(Command::new("serve"));
     let names = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
     for name in names.filter(|name| name.starts_with("SCROLLGATE_")) {
         let has_flag = serve.get_arguments().any(|flag| flag.get_env() == Some(name.as_ref()));
-        if !has_flag && !OTHER_VARIABLES.contains(&&*name) {
+        let has_token = config.operators.values().any(|operator| operator.token_env == name);
+        if !has_flag && !has_token && !OTHER_VARIABLES.contains(&&*name) {
             tracing::warn!("ignoring the unknown variable {name}");
         }
     }

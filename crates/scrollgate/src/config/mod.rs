@@ -2,6 +2,7 @@
 
 mod flags;
 mod kafka_auth;
+mod operators;
 mod pairs;
 mod values;
 
@@ -10,9 +11,9 @@ use std::{collections::BTreeMap, env, path::PathBuf, time::Duration};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::Args;
 use scrollgate_control::CollectionSettings;
-use scrollgate_gateway::AuthSettings;
+use scrollgate_gateway::{AuthSettings, PortalSettings, PublicUrl};
 use scrollgate_log::{Lane, kafka};
-use scrollgate_protocol::CollectionName;
+use scrollgate_protocol::{CollectionName, Period};
 use scrollgate_sources::{Source, SourceName};
 use secrecy::SecretString;
 use serde::Deserialize;
@@ -20,6 +21,7 @@ use url::Url;
 
 use crate::telemetry::LogFormat;
 pub use flags::{Flags, warn_of_unknown_variables};
+pub use operators::{COMMAND_LINE_ACTOR, CONFIGURATION_ACTOR, OperatorSettings, add_operators};
 use pairs::Pairs;
 pub use values::{Interval, List, Network, Origin, Role};
 
@@ -50,6 +52,12 @@ pub struct Config {
     /// [default: 127.0.0.1:8080]
     #[arg(long, env = "SCROLLGATE_LISTEN", value_name = "HOST:PORT")]
     pub listen: String,
+
+    /// The URL at which tenants reach the public listener, with any path prefix. Links to the portal
+    /// start with it [default: http:// and the listener's address]
+    #[arg(long, env = "SCROLLGATE_PUBLIC_URL", value_name = "URL")]
+    #[serde(alias = "public-url")]
+    pub public_url: Option<PublicUrl>,
 
     /// The address of the private listener, which serves /ingest, /admin, metrics and health
     /// checks. Do not expose it to tenants [default: 127.0.0.1:8081]
@@ -105,6 +113,16 @@ pub struct Config {
     #[arg(long, env = "SCROLLGATE_RETENTION_INTERVAL", value_name = "DURATION")]
     pub retention_interval: Interval,
 
+    /// How long events are kept, such as 90d or forever. Give every gateway the same value
+    /// [default: 365d]
+    #[arg(long, env = "SCROLLGATE_EVENT_RETENTION", value_name = "DURATION")]
+    pub event_retention: Option<Period>,
+
+    /// For how long a consumer stays in /admin/consumers after its last read. 0s turns the tracking of
+    /// consumers off [default: 30d]
+    #[arg(long, env = "SCROLLGATE_CONSUMER_RETENTION", value_name = "DURATION")]
+    pub consumer_retention: scrollgate_protocol::Period,
+
     /// The rate limit for each tenant on this gateway. 0 disables the limit [default: 500]
     #[arg(long, env = "SCROLLGATE_TENANT_REQUESTS_PER_SECOND", value_name = "N")]
     pub tenant_requests_per_second: u32,
@@ -148,6 +166,12 @@ pub struct Config {
     /// The file's `[auth]` table, which sets how to check credentials that the provider issues.
     #[arg(skip)]
     pub auth: AuthSettings,
+    /// The file's `[operators.NAME]` tables. Only `serve` reads their tokens.
+    #[arg(skip)]
+    pub operators: BTreeMap<String, OperatorSettings>,
+    /// The file's `[portal]` table.
+    #[arg(skip)]
+    pub portal: PortalSettings,
     /// The file's `[sources.NAME]` tables. [`Config::parse_sources`] interprets them.
     #[arg(skip)]
     pub sources: BTreeMap<SourceName, toml::Table>,
@@ -166,6 +190,7 @@ impl Default for Config {
         Self {
             roles: List(vec![Role::Ingest, Role::Gateway]),
             listen: DEFAULT_PUBLIC_ADDRESS.into(),
+            public_url: None,
             private_listen: DEFAULT_PRIVATE_ADDRESS.into(),
             data_dir: "scrollgate-data".into(),
             kafka: None,
@@ -177,6 +202,8 @@ impl Default for Config {
             shards: List::default(),
             shard: None,
             retention_interval: Interval(Duration::from_mins(1)),
+            event_retention: None,
+            consumer_retention: scrollgate_protocol::Period::hours(30 * 24),
             tenant_requests_per_second: 500,
             tenant_streams: 100,
             max_connections: 20_000,
@@ -186,6 +213,8 @@ impl Default for Config {
             config: None,
             collections: BTreeMap::new(),
             auth: AuthSettings::default(),
+            operators: BTreeMap::new(),
+            portal: PortalSettings::default(),
             sources: BTreeMap::new(),
             admin_tokens: Vec::new(),
             ingest_tokens: Vec::new(),
@@ -196,6 +225,11 @@ impl Default for Config {
 impl Config {
     pub fn has_role(&self, role: Role) -> bool {
         self.roles.contains(&role)
+    }
+
+    /// Returns the retention of events, if the operator has chosen one.
+    pub fn event_retention(&self) -> Option<Duration> {
+        self.event_retention.as_ref().map(Period::duration)
     }
 
     /// Returns the settings for connecting to Kafka, or `None` if the embedded log is used.
@@ -274,6 +308,10 @@ impl Config {
         ensure!(
             self.kafka_properties.is_well_formed() && self.topic_settings.is_well_formed(),
             "kafka_properties and topic_settings must be NAME=VALUE pairs, separated by semicolons"
+        );
+        ensure!(
+            self.event_retention.as_ref().is_none_or(|period| period.duration().as_secs() > 0),
+            "event_retention must be at least 1s"
         );
         let is_http = |url: &Url| ["http", "https"].contains(&url.scheme());
         ensure!(self.shards.iter().all(is_http), "shards must start with http:// or https://");

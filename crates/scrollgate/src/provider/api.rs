@@ -181,14 +181,28 @@ impl ApiClient {
     /// Fetches every page of a list, and returns all of the items. The field that holds a page's
     /// items has the same name as the last segment of `path`.
     pub async fn list(&self, path: &[&str]) -> Result<Vec<Value>> {
+        self.list_up_to(path, &[], usize::MAX).await
+    }
+
+    /// Does the same as [`Self::list`] with query parameters, and stops after `limit` items.
+    pub async fn list_up_to(
+        &self,
+        path: &[&str],
+        query: &[(&str, &str)],
+        limit: usize,
+    ) -> Result<Vec<Value>> {
         let mut url = self.url(path);
+        for (name, value) in query {
+            url.query_pairs_mut().append_pair(name, value);
+        }
         let mut items = Vec::new();
         loop {
             let mut response = self.send(self.request_to(Method::GET, url.clone())).await?;
             url.set_query(response.next_query.take().as_deref());
             let page = response.into_body()?[path[path.len() - 1]].take();
             items.extend(serde_json::from_value::<Vec<Value>>(page)?);
-            if url.query().is_none() {
+            if url.query().is_none() || items.len() >= limit {
+                items.truncate(limit);
                 return Ok(items);
             }
         }

@@ -99,11 +99,21 @@ impl DataDir {
         Ok(path)
     }
 
-    /// Returns the tokens from the environment. If neither variable has any, returns the tokens in
-    /// `tokens.env`, which the first such start generates.
+    /// Returns the shared tokens and those of the named operators.
     pub fn load_tokens(&self, config: &Config) -> Result<Tokens> {
+        let mut tokens = self.load_shared_tokens(config)?;
+        config::add_operators(&mut tokens, &config.operators)?;
+        Ok(tokens)
+    }
+
+    /// Returns the admin and ingest tokens from the environment. If neither variable has any, returns the
+    /// tokens in `tokens.env`, which the first such start generates.
+    fn load_shared_tokens(&self, config: &Config) -> Result<Tokens> {
         if !config.admin_tokens.is_empty() || !config.ingest_tokens.is_empty() {
-            if config.has_role(Role::Gateway) && config.admin_tokens.is_empty() {
+            if config.has_role(Role::Gateway)
+                && config.admin_tokens.is_empty()
+                && config.operators.is_empty()
+            {
                 tracing::warn!(
                     "{ADMIN_TOKEN} is not set, so the admin routes refuse every request"
                 );

@@ -7,12 +7,12 @@ use axum::{Json, extract::FromRequestParts, http::request::Parts};
 use scrollgate_control::{Control, Error, LossPolicy};
 use scrollgate_log::format::VERSION;
 use scrollgate_services::TopicMonitor;
-use scrollgate_web::{Code, NoParameters, Path, Problem, ProblemBody, Query, TokenRole};
+use scrollgate_web::{Code, NoParameters, Path, Problem, ProblemBody, Query};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::{router::OpenApiRouter, routes};
 
-use super::startup::Startup;
+use super::startup::{Connection, Startup};
 
 pub fn routes() -> OpenApiRouter<Arc<Startup>> {
     OpenApiRouter::new()
@@ -21,7 +21,7 @@ pub fn routes() -> OpenApiRouter<Arc<Startup>> {
         .routes(routes!(recover))
 }
 
-/// Requires the admin token, and a connection to the log.
+/// Requires a connection to the log.
 struct Deployment {
     control: Arc<Control>,
     topics: Arc<TopicMonitor>,
@@ -30,13 +30,8 @@ struct Deployment {
 impl FromRequestParts<Arc<Startup>> for Deployment {
     type Rejection = Problem;
 
-    async fn from_request_parts(
-        parts: &mut Parts,
-        startup: &Arc<Startup>,
-    ) -> Result<Self, Problem> {
-        startup.tokens.require(TokenRole::Admin, &parts.headers)?;
-        let (control, topics) =
-            startup.connected.get().cloned().ok_or_else(|| startup.problem())?;
+    async fn from_request_parts(_: &mut Parts, startup: &Arc<Startup>) -> Result<Self, Problem> {
+        let Connection { control, topics, .. } = startup.connection()?.clone();
         Ok(Self { control, topics })
     }
 }

@@ -4,6 +4,7 @@
 mod allocator;
 mod data_dir;
 mod deployment;
+mod guard;
 mod listener;
 mod node;
 mod openapi;
@@ -14,6 +15,7 @@ mod startup;
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::{Result, anyhow};
+use scrollgate_gateway::PublicUrl;
 use scrollgate_runtime::TaskGroup;
 use tokio::{
     signal::unix::{SignalKind, signal},
@@ -71,6 +73,8 @@ impl Server {
         let mut interrupt = signal(SignalKind::interrupt())?;
         let (public_address, private_address) = self.addresses()?;
         let Self { config, data_dir, public, private } = self;
+        let public_url =
+            config.public_url.clone().unwrap_or_else(|| PublicUrl::of_listener(public_address));
         let startup = Startup::new(data_dir.load_tokens(&config)?);
         tracing::info!(public = %public_address, private = %private_address, "listening");
 
@@ -88,12 +92,15 @@ impl Server {
         };
         let public_task = tokio::spawn(public.serve(Arc::clone(&public_router), settings.clone()));
         let private_task = tokio::spawn(private.serve(Arc::clone(&private_router), settings));
+        let mut gateway: Option<Arc<scrollgate_gateway::Gateway>> = None;
         // This future completes only if start-up fails. It runs inside the `select!`, so that a
         // signal can interrupt a slow start.
         let start_node = async {
-            let node =
-                Arc::new(Node::start(&config, &data_dir, &startup, &draining, &tasks).await?);
-            let routes = Routes::for_node(&node, &startup, &config.cors_origins);
+            let node = Arc::new(
+                Node::start(&config, public_url, &data_dir, &startup, &draining, &tasks).await?,
+            );
+            gateway.clone_from(&node.gateway);
+            let routes = Routes::for_node(&node, &startup, &config);
             public_router.switch_to(routes.public);
             private_router.switch_to(routes.private);
             log_readiness(|| node.check_ready()).await
@@ -111,6 +118,9 @@ impl Server {
             timeout(PUBLIC_DRAIN_TIMEOUT, public_task),
             timeout(PRIVATE_DRAIN_TIMEOUT, private_task)
         );
+        if let Some(gateway) = gateway {
+            gateway.save_consumers().await;
+        }
         // Stop the tasks last, because the requests in progress need the writers and the view.
         tasks.stop();
         let _ = timeout(TASK_STOP_TIMEOUT, tasks.join()).await;

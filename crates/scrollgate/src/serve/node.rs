@@ -9,20 +9,28 @@ use std::{
 
 use anyhow::Result;
 use backon::{ConstantBuilder, Retryable};
-use scrollgate_control::{CollectionSettings, Control, Error, SchemaMode, ShorteningPolicy};
-use scrollgate_gateway::{Gateway, ShardSettings};
+use scrollgate_control::{
+    Catalog, CollectionSettings, Control, Error, SchemaMode, ShorteningPolicy,
+};
+use scrollgate_gateway::{Gateway, PublicUrl, ShardSettings};
 use scrollgate_ingest::{IngestWorker, Intake};
-use scrollgate_log::{Error::BadTopic, Log, embedded::EmbeddedLog, kafka::KafkaLog};
+use scrollgate_log::{
+    DEFAULT_EVENT_RETENTION, Error::BadTopic, Log, embedded::EmbeddedLog, format::Event,
+    kafka::KafkaLog,
+};
 use scrollgate_runtime::{Classify, TaskGroup};
-use scrollgate_services::{Services, TopicMonitor};
+use scrollgate_services::{EventLog, Services, TopicMonitor};
 use scrollgate_sources::{Source, SourceName, SourceStatuses, Webhooks};
 use scrollgate_view::{View, ViewContents};
 
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::{DataDir, startup::Startup};
-use crate::config::{Config, Role};
+use super::{
+    DataDir,
+    startup::{Connection, Startup},
+};
+use crate::config::{CONFIGURATION_ACTOR, Config, Role};
 
 /// How long each start-up step that needs Kafka is retried, because Kafka may still be starting.
 const STARTUP_RETRY_TIMEOUT: Duration = Duration::from_secs(30);
@@ -48,21 +56,32 @@ impl Node {
     /// wait for the view to catch up: [`Node::check_ready`] reports that.
     pub async fn start(
         config: &Config,
+        public_url: PublicUrl,
         data_dir: &DataDir,
         startup: &Startup,
         draining: &CancellationToken,
         tasks: &TaskGroup,
     ) -> Result<Self> {
-        let tokens = Arc::clone(&startup.tokens);
         let retention_interval = config.retention_interval.0;
         let sources = config.parse_sources()?;
         let log = open_log(config, data_dir, startup, tasks).await?;
         let control = Control::start(&log, tasks)?;
         let topics = TopicMonitor::start(&log, &control, retention_interval, tasks);
-        startup.connected.get_or_init(|| (Arc::clone(&control), Arc::clone(&topics)));
+        let events = Arc::new(EventLog::new(&log, &control, &topics));
+        if config.has_role(Role::Gateway) {
+            events.start_retention(config.event_retention(), tasks).await;
+        }
+        startup.connected.get_or_init(|| Connection {
+            control: Arc::clone(&control),
+            topics: Arc::clone(&topics),
+            events: Arc::clone(&events),
+        });
         wait_for_control(&control, &topics, startup).await?;
+        let earlier_catalog = control.catalog();
         retry_transient(startup, || set_up_collections(config, &sources, &*log, &control)).await?;
+        let catalog = control.catalog();
         topics.check().await;
+        record_configured_changes(config, &earlier_catalog, &catalog, &events, startup).await?;
 
         let shards = ShardSettings { urls: config.shards.to_vec(), own: config.shard.unwrap_or(0) };
         // A worker follows every lane, because any lane may be assigned to it. A node that is only
@@ -90,21 +109,31 @@ impl Node {
             retention_interval,
             tasks,
         )?;
-        let services =
-            Services::new(log, Arc::clone(&control), Arc::clone(&view), topics, retention_interval);
-        let intake = Intake::new(services.clone(), Arc::clone(&tokens), tasks);
-        let statuses =
-            SourceStatuses::new(Arc::clone(&services.log), Arc::clone(&tokens), &sources, tasks);
+        let services = Services::new(
+            log,
+            Arc::clone(&control),
+            Arc::clone(&view),
+            topics,
+            events,
+            retention_interval,
+        );
+        let intake = Intake::new(services.clone(), tasks);
+        let statuses = SourceStatuses::new(Arc::clone(&services.log), &sources, tasks);
         let mut node = Self { control, view, intake, statuses, ingest: None, gateway: None };
         if config.has_role(Role::Gateway) {
             let settings = scrollgate_gateway::GatewaySettings {
-                tokens,
                 shards,
                 auth: config.auth.clone(),
                 requests_per_second: config.tenant_requests_per_second,
                 streams: config.tenant_streams,
                 hint_networks: config.hints_allow_networks.iter().map(|range| range.0).collect(),
+                consumers_directory: data_dir.empty_cache("consumers")?,
+                consumer_retention: config.consumer_retention.duration(),
                 rejects_directory: data_dir.empty_cache("rejects")?,
+                events_directory: data_dir.empty_cache("events")?,
+                event_retention: config.event_retention().unwrap_or(DEFAULT_EVENT_RETENTION),
+                public_url,
+                portal: config.portal.clone(),
             };
             node.gateway = Some(Gateway::start(&services, settings, draining.clone(), tasks)?);
         }
@@ -221,6 +250,22 @@ async fn set_up_collections(
             }
             result => drop(result?),
         }
+    }
+    Ok(())
+}
+
+/// Records an event for each of the configuration file's collections that this start has changed.
+async fn record_configured_changes(
+    config: &Config,
+    before: &Catalog,
+    after: &Catalog,
+    events: &EventLog,
+    startup: &Startup,
+) -> Result<(), Error> {
+    for name in config.collections.keys().filter(|&name| before.get(name) != after.get(name)) {
+        let target = Some(name.to_string());
+        let event = Event { target, ..Event::now(CONFIGURATION_ACTOR, "collection.put") };
+        retry_transient(startup, || async { Ok(events.record(event.clone()).await?) }).await?;
     }
     Ok(())
 }

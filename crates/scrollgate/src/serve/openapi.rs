@@ -1,9 +1,12 @@
 //! Builds the OpenAPI document from the annotations on every crate's routes, and serves it.
 
+mod generators;
+
 use std::sync::LazyLock;
 
 use axum::Json;
 use scrollgate_web::{NoParameters, Query};
+use serde_json::{Value, json};
 use utoipa::openapi::{
     Content, Info, OpenApi, Paths, Ref, ResponseBuilder,
     security::{Http, HttpAuthScheme, SecurityScheme},
@@ -17,9 +20,13 @@ pub fn routes() -> OpenApiRouter {
 }
 
 /// Get this OpenAPI document
-#[utoipa::path(get, path = "/openapi.json", tag = "public", responses((status = 200, description = "The document, in OpenAPI 3.1 format.")))]
-async fn openapi(_: Query<NoParameters>) -> Json<&'static OpenApi> {
-    static DOCUMENT: LazyLock<OpenApi> = LazyLock::new(build_document);
+#[utoipa::path(get, path = "/openapi.json", tag = "public", responses((status = 200, body = Object, description = "The document, in OpenAPI 3.1 format.")))]
+async fn openapi(_: Query<NoParameters>) -> Json<&'static Value> {
+    static DOCUMENT: LazyLock<Value> = LazyLock::new(|| {
+        let mut document = json!(build_document());
+        generators::adapt(&mut document);
+        document
+    });
     Json(&DOCUMENT)
 }
 
@@ -32,6 +39,8 @@ fn build_document() -> OpenApi {
     document.merge(scrollgate_gateway::tenant_routes().into_openapi());
     document.merge(scrollgate_ingest::routes().into_openapi());
     document.merge(scrollgate_gateway::admin_routes().into_openapi());
+    document.merge(scrollgate_gateway::console_routes().into_openapi());
+    document.merge(scrollgate_gateway::portal_page_routes(&Default::default()).into_openapi());
     document.merge(scrollgate_ingest::admin_routes().into_openapi());
     document.merge(scrollgate_sources::routes().into_openapi());
     document.merge(scrollgate_sources::admin_routes().into_openapi());
@@ -39,7 +48,7 @@ fn build_document() -> OpenApi {
     document.merge(process_routes().into_openapi());
     document.merge(node_routes().into_openapi());
     document.merge(routes().into_openapi());
-    for name in ["key", "ingest_token", "admin_token"] {
+    for name in ["key", "portal_token", "ingest_token", "admin_token"] {
         let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
         document.components.get_or_insert_default().add_security_scheme(name, bearer);
     }

@@ -23,7 +23,7 @@ pub fn node_routes() -> OpenApiRouter<Arc<Node>> {
 }
 
 /// Check that the process is alive
-#[utoipa::path(get, path = "/healthz", tag = "operations", responses((status = 200, description = "The process is alive.")))]
+#[utoipa::path(get, path = "/healthz", tag = "operations", responses((status = 200, body = String, description = "The process is alive.")))]
 async fn healthz(_: Query<NoParameters>) -> &'static str {
     "ok\n"
 }
@@ -32,7 +32,7 @@ async fn healthz(_: Query<NoParameters>) -> &'static str {
 #[utoipa::path(
     get, path = "/readyz", tag = "operations",
     responses(
-        (status = 200, description = "The node is ready."),
+        (status = 200, body = String, description = "The node is ready."),
         (status = 503, body = ProblemBody, content_type = "application/problem+json", description = "The node is not ready. `detail` gives the reason."),
     ),
 )]
@@ -44,7 +44,7 @@ async fn readyz(
 }
 
 /// Get the Prometheus metrics
-#[utoipa::path(get, path = "/metrics", tag = "operations", responses((status = 200, description = "The metrics, in the Prometheus text format.")))]
+#[utoipa::path(get, path = "/metrics", tag = "operations", responses((status = 200, body = String, description = "The metrics, in the Prometheus text format.")))]
 async fn metrics(_: Query<NoParameters>) -> Result<Response, Problem> {
     let text = prometheus::TextEncoder::new().encode_to_string(&prometheus::gather());
     Ok(([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], text.map_err(Problem::retry_later)?)

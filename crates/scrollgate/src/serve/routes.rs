@@ -10,12 +10,15 @@ use axum::{
     },
     middleware::from_fn_with_state,
 };
+use scrollgate_gateway::{console_routes, portal_page_routes, with_tenant_alias};
 use scrollgate_protocol::tenant_header;
 use scrollgate_web::{Caller, Code, PREFERENCE_APPLIED, Problem};
 use tower_http::cors::{AllowOrigin, CorsLayer};
 
 use super::{
-    Node, deployment, openapi,
+    Node, deployment,
+    guard::{Guard, guard},
+    openapi,
     operations::{node_routes, process_routes},
     startup::Startup,
 };
@@ -29,22 +32,27 @@ pub struct Routes {
 
 impl Routes {
     /// Returns the routers to use until the node has started. The private listener serves
-    /// `/healthz`, `/metrics` and a gateway's [`deployment`] routes. Every other route returns 503.
+    /// `/healthz`, `/metrics` and a gateway's [`deployment`] routes. A gateway also serves the files of the
+    /// console and the portal. Every other route returns 503.
     pub fn while_starting(config: &Config, startup: &Arc<Startup>) -> Self {
         let mut private = Router::from(process_routes());
+        let mut public = Router::new();
         if config.has_role(Role::Gateway) {
             private = private.merge(deployment::routes().with_state(Arc::clone(startup)));
+            private = private.merge(console_routes());
+            public = public.merge(portal_page_routes(&config.portal));
         }
+        let private = private.route_layer(from_fn_with_state(Guard::new(startup), guard));
         let startup = Arc::clone(startup);
         let private = with_fallbacks_and_telemetry(private, Caller::Provider)
             .fallback(async move || startup.problem());
         // The reason can name brokers and topics, so tenants do not get it.
-        let public = Router::new().fallback(async || Problem::retry_later("this node is starting"));
+        let public = public.fallback(async || Problem::retry_later("this node is starting"));
         Self { public: with_cors(&config.cors_origins, public), private }
     }
 
     /// Returns the routers for a node that has started.
-    pub fn for_node(node: &Arc<Node>, startup: &Arc<Startup>, origins: &[Origin]) -> Self {
+    pub fn for_node(node: &Arc<Node>, startup: &Arc<Startup>, config: &Config) -> Self {
         let mut public = Router::from(openapi::routes());
         let mut private = Router::from(process_routes());
         if let Some(gateway) = &node.gateway {
@@ -52,7 +60,9 @@ impl Routes {
             // it on its `forwarded_routes`.
             public =
                 public.merge(gateway.with_shard_forwarding(scrollgate_gateway::tenant_routes()));
+            public = public.merge(portal_page_routes(&config.portal));
             private = private
+                .merge(console_routes())
                 .merge(gateway.with_shard_forwarding(scrollgate_gateway::admin_routes()))
                 .merge(gateway.forwarded_routes())
                 .merge(deployment::routes().with_state(Arc::clone(startup)));
@@ -67,9 +77,13 @@ impl Routes {
                 private.merge(scrollgate_ingest::routes().with_state(Arc::clone(&node.intake)));
         }
         private = private.merge(node_routes().with_state(Arc::clone(node)));
+        // This layer is what authenticates operators, so it must come after every route.
+        let guard = from_fn_with_state(Guard::new(startup), guard);
+        let [public, private] = [public, private].map(|router| router.route_layer(guard.clone()));
+        let public = with_fallbacks_and_telemetry(public, Caller::Tenant);
         Self {
-            public: with_cors(origins, with_fallbacks_and_telemetry(public, Caller::Tenant)),
-            private: with_fallbacks_and_telemetry(private, Caller::Provider),
+            public: with_cors(&config.cors_origins, public),
+            private: with_tenant_alias(with_fallbacks_and_telemetry(private, Caller::Provider)),
         }
     }
 }

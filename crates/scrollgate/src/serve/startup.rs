@@ -8,7 +8,7 @@ use std::{
 
 use parking_lot::Mutex;
 use scrollgate_control::Control;
-use scrollgate_services::TopicMonitor;
+use scrollgate_services::{EventLog, TopicMonitor};
 use scrollgate_web::{Problem, Tokens};
 
 /// How often a running node checks whether it is ready, in order to log the reason if it is not.
@@ -16,17 +16,30 @@ const READINESS_LOG_INTERVAL: Duration = Duration::from_secs(2);
 
 /// The state of the routes that work before the node has started.
 pub struct Startup {
-    pub tokens: Arc<Tokens>,
+    pub tokens: Tokens,
     /// Set as soon as the node has connected to the log. A node waits at that point if the control topic
     /// has lost records, and the routes that repair it need these.
-    pub connected: OnceLock<(Arc<Control>, Arc<TopicMonitor>)>,
+    pub connected: OnceLock<Connection>,
     waiting_for: Mutex<String>,
+}
+
+/// The components that exist as soon as the node has connected to the log.
+#[derive(Clone)]
+pub struct Connection {
+    pub control: Arc<Control>,
+    pub topics: Arc<TopicMonitor>,
+    pub events: Arc<EventLog>,
 }
 
 impl Startup {
     pub fn new(tokens: Tokens) -> Arc<Self> {
         let waiting_for = Mutex::new("connecting to the log".into());
-        Arc::new(Self { tokens: tokens.into(), connected: OnceLock::new(), waiting_for })
+        Arc::new(Self { tokens, connected: OnceLock::new(), waiting_for })
+    }
+
+    /// Fails with [`Self::problem`] until the node has connected to the log.
+    pub fn connection(&self) -> Result<&Connection, Problem> {
+        self.connected.get().ok_or_else(|| self.problem())
     }
 
     /// Records why the start is delayed, and logs the reason if it is new.

@@ -55,7 +55,7 @@ pub fn routes() -> OpenApiRouter<Arc<Webhooks>> {
 /// Receive a webhook for a shim
 #[utoipa::path(
     post, path = "/sources/{name}", tag = "sources", params(("name" = String, Path)),
-    request_body(content((Object = "application/json"), (Object = "application/x-www-form-urlencoded")), description = "An event, signed with the scheme and a secret that the source's settings name. It may also be sent as the field `payload` of a form."),
+    request_body(content = Object, description = "An event, signed with the scheme and a secret that the source's settings name. It may also be sent as the field `payload` of a form."),
     responses((status = 200, description = "The event was accepted. If it names an object of a configured type, that object is durably marked dirty, and will be fetched.")),
 )]
 async fn receive_webhook(

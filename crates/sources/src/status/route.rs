@@ -7,16 +7,12 @@ use std::{
     time::Duration,
 };
 
-use axum::{
-    Json,
-    extract::State,
-    http::{HeaderMap, StatusCode},
-};
+use axum::{Json, extract::State, http::StatusCode};
 use parking_lot::RwLock;
 use scrollgate_log::{Entry, Log, RecordSink, Topic, TopicTailer, format};
 use scrollgate_protocol::Timestamp;
 use scrollgate_runtime::TaskGroup;
-use scrollgate_web::{Code, NoParameters, Path, Problem, Query, TokenRole, Tokens};
+use scrollgate_web::{Code, NoParameters, Path, Problem, Query};
 use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
 use utoipa::{IntoParams, ToSchema};
@@ -58,7 +54,6 @@ impl RecordSink for StatusCache {
 /// The state of [`admin_routes`]: a gateway's copy of the sources' statuses.
 pub struct SourceStatuses {
     log: Arc<dyn Log>,
-    tokens: Arc<Tokens>,
     tasks: TaskGroup,
     /// The PostgreSQL sources in this node's configuration, which may not have reported a status yet.
     postgres_sources: BTreeSet<SourceName>,
@@ -70,7 +65,6 @@ pub struct SourceStatuses {
 impl SourceStatuses {
     pub fn new(
         log: Arc<dyn Log>,
-        tokens: Arc<Tokens>,
         sources: &BTreeMap<SourceName, Source>,
         tasks: &TaskGroup,
     ) -> Arc<Self> {
@@ -78,7 +72,6 @@ impl SourceStatuses {
             sources.iter().filter(|(_, source)| matches!(source, Source::Postgres(_)));
         Arc::new(Self {
             log,
-            tokens,
             tasks: tasks.clone(),
             postgres_sources: postgres_sources.map(|(name, _)| name.clone()).collect(),
             cache: StatusCache::default(),
@@ -120,13 +113,9 @@ pub fn admin_routes() -> OpenApiRouter<Arc<SourceStatuses>> {
 )]
 async fn list_sources(
     State(statuses): State<Arc<SourceStatuses>>,
-    headers: HeaderMap,
-    query: Result<Query<NoParameters>, Problem>,
+    _: Query<NoParameters>,
 ) -> Result<Json<Sources>, Problem> {
-    let SourceStatuses { tokens, cache, .. } = &*statuses;
-    // A missing or wrong token is reported before an invalid query.
-    tokens.require(TokenRole::Admin, &headers)?;
-    query?;
+    let SourceStatuses { cache, .. } = &*statuses;
     statuses.catch_up().await?;
 
     let age = |status: &SourceStatus| Timestamp::now().since(status.updated_at);
@@ -148,14 +137,10 @@ async fn list_sources(
 )]
 async fn confirm_hold(
     State(statuses): State<Arc<SourceStatuses>>,
-    headers: HeaderMap,
-    path: Result<Path<(String, String)>, Problem>,
-    query: Result<Query<NoParameters>, Problem>,
+    _: Query<NoParameters>,
+    Path((name, id)): Path<(String, String)>,
 ) -> Result<StatusCode, Problem> {
-    let SourceStatuses { log, tokens, cache, .. } = &*statuses;
-    tokens.require(TokenRole::Admin, &headers)?;
-    query?;
-    let Path((name, id)) = path?;
+    let SourceStatuses { log, cache, .. } = &*statuses;
     statuses.catch_up().await?;
 
     let has_hold = |status: &SourceStatus| status.holds.iter().any(|hold| hold.id == id);
@@ -188,14 +173,10 @@ struct ResyncParameters {
 )]
 async fn resync_source(
     State(statuses): State<Arc<SourceStatuses>>,
-    headers: HeaderMap,
-    path: Result<Path<String>, Problem>,
-    query: Result<Query<ResyncParameters>, Problem>,
+    Query(ResyncParameters { confirm }): Query<ResyncParameters>,
+    Path(name): Path<String>,
 ) -> Result<StatusCode, Problem> {
-    let SourceStatuses { log, tokens, cache, postgres_sources, .. } = &*statuses;
-    tokens.require(TokenRole::Admin, &headers)?;
-    let Query(ResyncParameters { confirm }) = query?;
-    let Path(name) = path?;
+    let SourceStatuses { log, cache, postgres_sources, .. } = &*statuses;
     statuses.catch_up().await?;
 
     let is_postgres = postgres_sources.contains(&*name)

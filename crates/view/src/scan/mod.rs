@@ -27,8 +27,10 @@
 //! purged, but it must not expire for that reason. So it has a *floor*. A line at or below the floor
 //! is sent only if it is still the latest for its id. The reader therefore never receives an object
 //! that a delete at or below the floor would have to remove, and those deletes can be purged safely.
+//! A scan that starts at a time can have a floor too, as the `since` module explains.
 
 mod selection;
+mod since;
 
 use std::sync::Arc;
 
@@ -101,6 +103,9 @@ pub struct FeedScan {
     /// Makes a scan that has not started begin at the end of the feed, without a bootstrap. The
     /// flag is cleared when it has taken effect.
     pub from_now: bool,
+    /// Makes a scan that has not started begin at the first change at or after this time, or at the
+    /// end if there is none. It is cleared when it has taken effect.
+    pub since: Option<Timestamp>,
     /// Superseded lines from before this time are skipped. It comes from the reader's credential.
     pub history_from: Timestamp,
     /// Whether feeds that are loading may be read. That is allowed only for the provider.
@@ -108,6 +113,9 @@ pub struct FeedScan {
     /// The floor of a bootstrap that this scan started, or 0. It is kept separately because the
     /// cursor carries the floor only if the bootstrap could expire without it.
     floor: u64,
+    /// The lane sequence of the line that `since` led to, or 0. The cursor starts just below that line,
+    /// which may be in a gap.
+    first_line: u64,
     /// The last read barrier that was passed since the request arrived, with the catalog from before
     /// the wait. The barrier is valid only while that catalog is still the current one.
     passed_barrier: Option<(ReadBarrier, SharedCatalog)>,
@@ -124,9 +132,11 @@ impl FeedScan {
             selection,
             audience: Audience::PROVIDER,
             from_now: false,
+            since: None,
             history_from: Timestamp(0),
             ignores_loading: false,
             floor: 0,
+            first_line: 0,
             passed_barrier: None,
             has_all_erasures: false,
         }
@@ -193,7 +203,7 @@ impl FeedScan {
                 return Ok(ScanStop::NeedsBarrier(ReadBarrier::Watermark));
             }
             self.start(snapshot, catalog, &selected, head, now)?;
-        } else if !self.cursor.is_within(&head) || self.is_from_lost_changes(snapshot, &head)? {
+        } else if !self.is_within(&head) || self.is_from_lost_changes(snapshot, &head)? {
             // The cursor may come from a gateway that is ahead of this one. Only a probe rules that
             // out, because a stale leader can return an old watermark.
             return refuse(ReadBarrier::Probe, ReadRefusal::UnknownCursor);
@@ -204,23 +214,54 @@ impl FeedScan {
         if !self.has_all_erasures && selected.head > self.cursor.after {
             return Ok(ScanStop::NeedsBarrier(ReadBarrier::Watermark));
         }
-        if let Some(stop) = self.send_lines(snapshot, &selected, sink)? {
+        if let Some(stop) = self.send_lines(snapshot, catalog, &selected, sink)? {
             return Ok(stop);
         }
         self.cursor = head;
         after_barrier(ReadBarrier::Watermark, ScanStop::End(self.checkpoint(selected)))
     }
 
+    /// Returns whether the cursor has not expired in this snapshot. Unlike [`Self::step`], this passes no
+    /// read barrier, so on a node that lags it can be wrong.
+    pub fn can_continue(&self, snapshot: Snapshot, catalog: &Catalog) -> Result<bool, Error> {
+        let selected =
+            match self.selection.look_up(snapshot, &self.tenant, catalog, &self.audience)? {
+                Lookup::Found(selected) => selected,
+                Lookup::NoCollection => return Ok(false),
+                Lookup::CatalogBehind => return Err(Error::Unsettled),
+            };
+        let head = Cursor { epoch: selected.epoch, after: selected.head, floor: 0, ..self.cursor };
+        Ok(self.cursor.epoch == Epoch::START
+            || (self.is_within(&head)
+                && !self.is_from_lost_changes(snapshot, &head)?
+                && selected.horizon <= self.cursor.after.max(self.cursor.floor)))
+    }
+
+    /// Returns whether the cursor is for the selected feeds, and names a change that this snapshot does not
+    /// have yet.
+    pub fn is_beyond_end(&self, snapshot: Snapshot, catalog: &Catalog) -> Result<bool, Error> {
+        let lookup = self.selection.look_up(snapshot, &self.tenant, catalog, &self.audience)?;
+        let Lookup::Found(SelectedFeeds { epoch, head, .. }) = lookup else { return Ok(false) };
+        Ok((self.cursor.epoch == epoch || self.keeps_history(epoch))
+            && self.cursor.after.max(self.cursor.floor) > head)
+    }
+
+    /// Returns whether the cursor is a position in the feeds that end at `head`.
+    fn is_within(&self, head: &Cursor) -> bool {
+        let epoch = if self.keeps_history(head.epoch) { head.epoch } else { self.cursor.epoch };
+        Cursor { epoch, ..self.cursor }.is_within(head)
+    }
+
     /// Returns whether the cursor was issued for changes that a restore has since removed from the log.
     fn is_from_lost_changes(&self, snapshot: Snapshot, head: &Cursor) -> Result<bool, Error> {
         let collection = if let Selection::One(name) = &self.selection { Some(name) } else { None };
         // A log loses its newest changes, so only the newest change that the scan depends on matters.
-        let newest = self.cursor.after.max(self.cursor.floor).max(self.floor);
+        let newest = self.cursor.after.max(self.cursor.floor).max(self.floor).max(self.first_line);
         Ok(newest != head.after && snapshot.is_in_gap(&self.tenant, collection, newest)?)
     }
 
-    /// Sets the first cursor of a scan that has none: the head for `from_now`, and otherwise the
-    /// start of a bootstrap.
+    /// Sets the first cursor of a scan that has none: the head for `from_now`, the position of
+    /// `since`, and otherwise the start of a bootstrap.
     fn start(
         &mut self,
         snapshot: Snapshot,
@@ -233,6 +274,10 @@ impl FeedScan {
             self.from_now = false;
             self.cursor = head;
             return Ok(());
+        }
+        if let Some(since) = self.since.take() {
+            self.cursor = head;
+            return self.rewind_to(since, snapshot, catalog, selected, now);
         }
         // An account's floor is its head, and its cursors always carry the floor.
         self.floor = selected.head;
@@ -256,16 +301,20 @@ impl FeedScan {
     fn send_lines(
         &mut self,
         snapshot: Snapshot,
+        catalog: &Catalog,
         selected: &SelectedFeeds,
         sink: &mut impl LineSink,
     ) -> Result<Option<ScanStop>, Error> {
-        let filter = SupersededFilter {
-            floor: self.floor.max(self.cursor.floor),
-            history_from: self.history_from,
-        };
+        let floor = self.floor.max(self.cursor.floor);
+        let keeps_history = self.keeps_history(selected.epoch);
         let after = self.cursor.after;
         let mut feed_lines = Vec::new();
         for (name, feed) in selected.feeds.iter().filter(|(_, feed)| feed.head > after) {
+            let filter = if keeps_history {
+                self.filter_with_history(&catalog[name], feed)
+            } else {
+                SupersededFilter { floor, deleted_floor: 0, history_from: self.history_from }
+            };
             let lines = snapshot.lines(feed, after, filter)?;
             feed_lines.push(lines.map_ok(move |(lane_sequence, line)| (lane_sequence, name, line)));
         }
@@ -284,6 +333,9 @@ impl FeedScan {
                 return Ok(Some(ScanStop::Full));
             }
             self.cursor.after = lane_sequence;
+            if keeps_history && lane_sequence >= floor {
+                self.cursor.epoch = selected.epoch;
+            }
             match line {
                 Some(line) => sink.push(&self.cursor, self.is_account().then_some(name), line),
                 None if skipped == MAX_SKIPPED_LINES => return Ok(Some(ScanStop::Yield)),

@@ -3,8 +3,10 @@
 use std::collections::BTreeSet;
 
 use itertools::Itertools;
-use scrollgate_control::{Catalog, Collection, CollectionScope, Grant, ProjectionName, Visibility};
-use scrollgate_log::format::{Incarnation, is_projected, original_incarnation};
+use scrollgate_control::{
+    Catalog, Collection, CollectionScope, Grant, PrivateAccess, ProjectionName, Visibility,
+};
+use scrollgate_log::format::{Incarnation, original_incarnation};
 use scrollgate_protocol::{ACCOUNT, CollectionName, Epoch, Feed, FeedTag, Tenant};
 
 use crate::{Error, FeedId, FeedState, Snapshot};
@@ -29,55 +31,60 @@ pub enum Selection {
 pub struct Audience {
     pub collections: CollectionScope,
     pub projection: Option<ProjectionName>,
-    pub sees_private: bool,
+    pub private: PrivateAccess,
 }
 
 impl Audience {
     /// Sees the original feeds of all collections.
-    pub const PROVIDER: Self = Self { collections: None, projection: None, sees_private: true };
+    pub const PROVIDER: Self =
+        Self { collections: None, projection: None, private: PrivateAccess::Always };
 
-    pub fn of(Grant { collections, projection, sees_private, .. }: &Grant) -> Self {
-        Self {
-            collections: collections.clone(),
-            projection: projection.clone(),
-            sees_private: *sees_private,
-        }
+    pub fn of(Grant { collections, projection, private, .. }: &Grant) -> Self {
+        Self { collections: collections.clone(), projection: projection.clone(), private: *private }
+    }
+
+    fn visibility(&self) -> Visibility<'_> {
+        let Self { collections, projection, private } = self;
+        Visibility { collections, projection: projection.as_ref(), private: *private }
     }
 
     fn incarnation_of(&self, collection: &Collection) -> Option<Incarnation> {
-        let Self { collections, projection, sees_private } = self;
-        Visibility { collections, projection: projection.as_ref(), sees_private: *sees_private }
-            .incarnation_of(collection)
+        self.visibility().incarnation_of(collection)
+    }
+
+    /// Returns the incarnation that the reader reads of a collection's incarnation `original`. If that has
+    /// been removed, returns the one that the reader read until then.
+    fn last_read(
+        &self,
+        catalog: &Catalog,
+        name: &CollectionName,
+        original: Incarnation,
+    ) -> Option<Incarnation> {
+        match catalog.settings(name, original) {
+            Some(collection) => self.incarnation_of(collection),
+            None => self.projection.is_none().then_some(original),
+        }
     }
 
     /// Returns a text that changes whenever the reader's account gains or loses objects without a line,
     /// because one of the `selected` collections has changed its `private` setting or its projection. It
     /// is empty for a reader without a projection until that first happens.
+    ///
+    /// `selected` must include removed collections, or the removal of a hidden one would change the text.
     fn account_revision<'a>(&self, selected: impl Iterator<Item = &'a Collection>) -> String {
-        let mut revision =
-            self.projection.as_ref().map_or(String::new(), |name| format!(" {name}"));
-        let is_subject_to_private = self.collections.is_none() && !self.sees_private;
-        for collection in selected {
-            if is_subject_to_private && collection.private && collection.privacy_changes == 0 {
-                // The reader has never seen this collection.
-                continue;
-            }
-            let (mut privacy_changes, mut retired) = (collection.privacy_changes, 0);
-            if let Some(name) = &self.projection {
-                // Changes from before the projection was defined made no difference to its readers.
-                privacy_changes = collection.projections.get(name).map_or(0, |projection| {
-                    privacy_changes.saturating_sub(projection.earlier_privacy_changes)
-                });
-                retired = collection.retired_projections.get(name).copied().unwrap_or(0);
-            }
-            if !is_subject_to_private {
-                privacy_changes = 0;
-            }
-            if privacy_changes > 0 || retired > 0 {
-                revision += &format!(" {}:{privacy_changes}:{retired}", collection.name);
-            }
-        }
-        revision
+        let is_subject_to_private = !self.visibility().sees_private();
+        let revision_of = |collection: &Collection| match (&self.projection, is_subject_to_private)
+        {
+            (None, false) => None,
+            (None, true) => Some(collection.privacy_changes).filter(|&changes| changes > 0),
+            (Some(name), false) => collection.retired_projections.get(name).copied(),
+            (Some(name), true) => collection.public_projection_changes.get(name).copied(),
+        };
+        let revisions = selected.filter_map(|collection| {
+            Some(format!(" {}:{}", collection.name, revision_of(collection)?))
+        });
+        let projection = self.projection.iter().map(|name| format!(" {name}"));
+        projection.chain(revisions.sorted()).collect()
     }
 }
 
@@ -204,10 +211,12 @@ impl Selection {
             let projection = audience.projection.as_ref().map(|name| &collection.projections[name]);
             projection.is_some_and(|projection| !lane.covers(&collection.name, projection))
         };
-        let revision = audience.account_revision(in_scope().map(|collection| &**collection));
+        let revision =
+            audience.account_revision(catalog.all_settings().filter(|it| is_selected(&it.name)));
         // A lost partition has the same effect as emptying its feeds: older cursors expire.
-        let is_hidden =
-            |name: &CollectionName| catalog.contains_key(name) && visible(name).is_none();
+        let is_hidden = |name: &CollectionName| {
+            audience.last_read(catalog, name, catalog.last_incarnation(name)).is_none()
+        };
         let losses = lane.lost_at.iter().filter(|(name, _)| is_selected(name) && !is_hidden(name));
         let mut selected = SelectedFeeds {
             // A collection in which the tenant has no records keeps this empty state.
@@ -225,14 +234,10 @@ impl Selection {
                 continue;
             }
             let original = original_incarnation(incarnation);
-            let is_readers_kind = is_projected(incarnation) == audience.projection.is_some();
             if catalog.is_removed(&feed.collection, original) {
                 // No line of a removed collection is served, not even its deletes. So a cursor from
                 // before the feed's end has expired.
-                let was_hidden = audience.collections.is_none()
-                    && !audience.sees_private
-                    && catalog.was_always_private(&feed.collection, original);
-                if is_readers_kind && !was_hidden {
+                if audience.last_read(catalog, &feed.collection, original) == Some(incarnation) {
                     selected.horizon = selected.horizon.max(state.head);
                 }
                 continue;

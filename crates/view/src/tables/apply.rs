@@ -8,22 +8,25 @@
 //!   writer writes the tombstones later, in small transactions.
 
 use scrollgate_log::format::{FeedEvent, FeedRecord, Horizon};
-use scrollgate_protocol::{Epoch, Tally, Timestamp};
+use scrollgate_protocol::{Digest, Epoch, Tally, Timestamp};
 use scrollgate_store::{Result, Transaction};
 
 use super::{
     DELETES, FeedState, LINES, LatestChange, OBJECTS, ObjectRow, SHADOW_BIT, SUPERSEDED, Snapshot,
-    decode_prefix, runs::StoredLine,
+    SupersededRow, decode_prefix, runs::StoredLine,
 };
 
 impl FeedState {
     /// Applies the feed's `records` in order. The caller must save the state afterwards.
+    ///
+    /// `erasure_budget` is the number of erased lines that the update may still delete.
     pub(crate) fn apply(
         &mut self,
         txn: &mut Transaction,
         records: &[&FeedRecord],
         stores_lines: bool,
         log_id: &str,
+        erasure_budget: &mut usize,
     ) -> Result<()> {
         // Lines are added and deleted at the end, so that the new lines can share runs.
         let mut new_lines = Vec::new();
@@ -31,9 +34,12 @@ impl FeedState {
         for FeedRecord { metadata, event, incarnation, .. } in records {
             match event {
                 FeedEvent::Change { id, state, line, .. } => {
-                    let (lane_sequence, time) = (metadata.lane_sequence, metadata.time);
+                    self.latest_time = self.latest_time.max(metadata.time);
+                    let (lane_sequence, time) = (metadata.lane_sequence, self.latest_time);
                     let latest = LatestChange { state: *state, lane_sequence, time };
-                    self.apply_change(txn, id, latest, stores_lines, &mut lines_to_delete)?;
+                    if let Some(erased) = self.apply_change(txn, id, latest, stores_lines)? {
+                        self.erase_history(txn, erased, &mut lines_to_delete, erasure_budget)?;
+                    }
                     new_lines.push(StoredLine { lane_sequence, time, text: line });
                 }
                 FeedEvent::Horizon(horizon) => self.apply_horizon(txn, *horizon)?,
@@ -61,28 +67,30 @@ impl FeedState {
         Ok(())
     }
 
-    /// Makes `latest` the latest change of `id`. The caller stores the line, and deletes those that
-    /// are added to `lines_to_delete`.
+    /// Makes `latest` the latest change of `id`. The caller stores the line. If the change carries a new
+    /// erasure, returns the lane sequence of the id's newest erased line.
     fn apply_change(
         &mut self,
         txn: &mut Transaction,
         id: &str,
         latest: LatestChange,
         stores_lines: bool,
-        lines_to_delete: &mut Vec<u64>,
-    ) -> Result<()> {
-        let key = self.object_key(id);
+    ) -> Result<Option<u64>> {
+        let id_hash = Digest::of_id(id).0;
+        let key = self.object_key_for_hash(id_hash);
         let mut row = ObjectRow { latest, erasure: latest.state.erasure, previous_line: 0 };
+        let mut newest_erased = None;
         if let Some(old) = self.retract_latest(txn, &key)?
             && stores_lines
         {
             let LatestChange { lane_sequence, time, .. } = old.latest;
+            let superseded = SupersededRow { time, previous_line: old.previous_line, id_hash };
+            txn.save(SUPERSEDED, &self.line_key(lane_sequence), &superseded)?;
+            self.superseded += 1;
             // This need not be the erasure's own delete, which compaction may have removed.
             if row.erasure.is_some_and(|erasure| erasure.lane_sequence > lane_sequence) {
-                self.erase_history(txn, &old, lines_to_delete)?;
+                newest_erased = Some(lane_sequence);
             } else {
-                txn.save(SUPERSEDED, &self.line_key(lane_sequence), &(time, old.previous_line))?;
-                self.superseded += 1;
                 row.previous_line = lane_sequence;
             }
         }
@@ -94,28 +102,7 @@ impl FeedState {
         self.summed.replace(None, latest.state.digest());
         self.ids += 1;
         self.head = latest.lane_sequence;
-        Ok(())
-    }
-
-    /// Adds all stored lines of `object` to `lines_to_delete`, and removes their rows from
-    /// [`SUPERSEDED`]. Pruning removes the oldest lines first, so the first missing row ends the search.
-    fn erase_history(
-        &mut self,
-        txn: &mut Transaction,
-        object: &ObjectRow,
-        lines_to_delete: &mut Vec<u64>,
-    ) -> Result<()> {
-        lines_to_delete.push(object.latest.lane_sequence);
-        let mut line = object.previous_line;
-        while let Some((_, previous)) =
-            txn.rows().load::<(Timestamp, u64)>(SUPERSEDED, &self.line_key(line))?
-        {
-            txn.delete(SUPERSEDED, &self.line_key(line))?;
-            self.superseded -= 1;
-            lines_to_delete.push(line);
-            line = previous;
-        }
-        Ok(())
+        Ok(newest_erased)
     }
 
     /// Removes an id's latest change from the counters, the checksum and [`DELETES`], and returns
@@ -177,17 +164,23 @@ impl FeedState {
             let (lane_sequence, time, _) = row?;
             let is_expired = time < cutoff || lane_sequence <= self.horizon.min_cursor();
             if !is_expired {
-                // Times never decrease within a lane, so no later line has expired either.
+                // Stored times never decrease, so no later line has expired either.
                 break;
             }
             expired.push(lane_sequence);
         }
-        self.delete_lines(txn, &expired)?;
-        for &lane_sequence in &expired {
+        self.delete_superseded(txn, &expired)?;
+        Ok(expired.len())
+    }
+
+    /// Deletes superseded lines, whose lane sequences must be sorted.
+    pub(super) fn delete_superseded(&mut self, txn: &mut Transaction, lines: &[u64]) -> Result<()> {
+        self.delete_lines(txn, lines)?;
+        for &lane_sequence in lines {
             txn.delete(SUPERSEDED, &self.line_key(lane_sequence))?;
         }
-        self.superseded -= expired.len() as u64;
-        Ok(expired.len())
+        self.superseded -= lines.len() as u64;
+        Ok(())
     }
 
     /// Deletes all rows whose key starts with this feed's number.

@@ -3,13 +3,17 @@
 //! - `snapshot` reads the tables.
 //! - `writer` stores the updates of whole lanes, and tracks checksum mismatches.
 //! - `apply` applies records to the rows of one feed.
+//! - `erasure` deletes the lines of erased objects.
 //! - `runs` packs a feed's lines into rows.
 //!
 //! Values are encoded with Borsh. Numbers in keys are big-endian, so that they sort in order.
 
 mod apply;
+mod erasure;
 mod runs;
 mod snapshot;
+#[cfg(test)]
+mod tests;
 mod writer;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -33,7 +37,7 @@ pub use writer::{LaneWrite, MismatchStage, ViewWriter};
 
 /// Increase this with every change to a stored key or value. A cache that was written with another
 /// version is discarded and rebuilt.
-pub const LAYOUT_VERSION: u32 = 5;
+pub const LAYOUT_VERSION: u32 = 6;
 
 /// The bit in which the feed number of a shadow copy differs from that of the original. The shadow
 /// copy keeps its number when it replaces the original, so each successful rebuild flips the bit.
@@ -57,8 +61,7 @@ const OBJECTS: Table = Table::number(3);
 /// run's last line. Value: the lines.
 const LINES: Table = Table::number(4);
 /// One row for each stored line that is no longer the latest for its id. Key: the feed number and
-/// the line's lane sequence. Value: the line's time, and the lane sequence of the id's previous line
-/// or 0. An erasure follows these links to find the id's lines.
+/// the line's lane sequence. Value: a [`SupersededRow`].
 const SUPERSEDED: Table = Table::number(5);
 /// One row for each delete that is the latest change of its id. Key: the feed number and the
 /// delete's lane sequence. Value: the delete's time, followed by the id.
@@ -147,6 +150,10 @@ pub struct FeedState {
     pub head: u64,
     /// The `sequence` of the last change, which counts the changes of this feed only.
     pub sequence: u64,
+    /// The latest time of any change. The view stores each change with this time, so that stored times
+    /// never decrease and can be searched. It differs from the change's own time only if a writer with a
+    /// slow clock took over a lane whose commit records had been lost.
+    latest_time: Timestamp,
     pub horizon: Horizon,
     /// The count and checksum that the writer recorded in the last applied change or horizon.
     pub tally: Tally,
@@ -159,6 +166,8 @@ pub struct FeedState {
     pub emptied_ids: u64,
     /// The number of the feed's rows in [`SUPERSEDED`].
     superseded: u64,
+    /// Set while the superseded lines after this lane sequence may include erased ones (see [`erasure`]).
+    erased_after: Option<u64>,
 }
 
 impl FeedState {
@@ -244,6 +253,15 @@ impl ObjectRow {
         let state = ObjectState { erasure: self.erasure, ..self.latest.state };
         LatestChange { state, ..self.latest }
     }
+}
+
+/// What is stored about a line that is no longer the latest for its id.
+#[derive(BorshSerialize, BorshDeserialize)]
+struct SupersededRow {
+    time: Timestamp,
+    /// The lane sequence of the id's previous line, or 0. An erasure follows these links.
+    previous_line: u64,
+    id_hash: u128,
 }
 
 /// A stored report that a feed did not match its writer's checksum. It remains after a repair.

@@ -8,19 +8,21 @@ use scrollgate_store::{Result, Rows, Table, decode};
 
 use super::{
     DELETES, FEEDS, FeedState, LANES, LaneState, LatestChange, MISMATCH_REPORTS, MismatchReport,
-    OBJECTS, ObjectRow, PARTITION_HEADS, SUPERSEDED, decode_prefix, decode_str, gap_key,
-    gap_prefix, lane_feed_key, runs::StoredLine, strip_feed_number,
+    OBJECTS, ObjectRow, PARTITION_HEADS, SUPERSEDED, SupersededRow, decode_prefix, decode_str,
+    gap_key, gap_prefix, lane_feed_key, runs::StoredLine, strip_feed_number,
 };
 use crate::{
     error::Error,
     records::{FeedId, PartitionHead},
 };
 
-/// Selects the superseded lines that a reader does not receive. Either condition is sufficient.
+/// Selects the superseded lines that a reader does not receive. Any one condition is sufficient.
 #[derive(Debug, Clone, Copy)]
 pub struct SupersededFilter {
     /// Superseded lines up to and including this lane sequence are skipped.
     pub floor: u64,
+    /// Superseded lines are skipped if their id's latest change is a delete up to this lane sequence.
+    pub deleted_floor: u64,
     /// Superseded lines from before this time are skipped.
     pub history_from: Timestamp,
 }
@@ -176,8 +178,8 @@ impl<'a> Snapshot<'a> {
     /// Iterates over the feed's lines after the lane sequence `after`, and after the point at which
     /// the feed was last emptied.
     ///
-    /// Purged deletes, and the superseded lines that `filter` selects, are returned without their
-    /// text. The caller can thus advance its cursor past them, and limit how many it skips.
+    /// Purged deletes, erased lines, and the superseded lines that `filter` selects, are returned without
+    /// their text. The caller can thus advance its cursor past them, and limit how many it skips.
     pub fn lines(
         self,
         feed: &FeedState,
@@ -190,16 +192,50 @@ impl<'a> Snapshot<'a> {
             let StoredLine { lane_sequence, time, text } = line?;
             // The lookup in `SUPERSEDED` comes last, because it is the only expensive condition.
             let is_skipped = feed.horizon.drops(lane_sequence, line::is_delete(text))
+                || feed.is_erased(self.rows, lane_sequence)?
                 || (feed.superseded > 0
                     && (lane_sequence <= filter.floor || time < filter.history_from)
-                    && self.rows.get(SUPERSEDED, &feed.line_key(lane_sequence))?.is_some());
+                    && self.rows.get(SUPERSEDED, &feed.line_key(lane_sequence))?.is_some())
+                || self.precedes_delete(&feed, lane_sequence, filter.deleted_floor)?;
             Ok((lane_sequence, (!is_skipped).then_some(text)))
         }))
     }
 
+    /// Returns whether `line` is superseded, and its id's latest change is a delete up to `last`.
+    #[inline]
+    fn precedes_delete(self, feed: &FeedState, line: u64, last: u64) -> Result<bool> {
+        if line >= last {
+            return Ok(false);
+        }
+        let Some(row) = self.rows.load::<SupersededRow>(SUPERSEDED, &feed.line_key(line))? else {
+            return Ok(false);
+        };
+        // An id without a row has had its delete purged.
+        let Some(value) = self.rows.get(OBJECTS, &feed.object_key_for_hash(row.id_hash))? else {
+            return Ok(true);
+        };
+        let (ObjectRow { latest, .. }, _) = decode_prefix(value)?;
+        Ok(latest.state.content.is_none() && latest.lane_sequence <= last)
+    }
+
+    /// Returns the `sequence` and the time of the feed's first stored change after the lane sequence
+    /// `after`, and after the point at which the feed was last emptied.
+    pub fn first_change_after(
+        self,
+        feed: &FeedState,
+        after: u64,
+    ) -> Result<Option<(u64, Timestamp)>> {
+        let after = after.max(feed.horizon.emptied_at);
+        if after >= feed.head {
+            return Ok(None);
+        }
+        let first = feed.lines_from(self.rows, after + 1)?.next().transpose()?;
+        Ok(first.and_then(|stored| Some((line::sequence_of(stored.text)?, stored.time))))
+    }
+
     /// Returns the lane sequence of the feed's newest line from before `cutoff`, or 0 if it has none.
     pub fn newest_line_before(self, feed: &FeedState, cutoff: Timestamp) -> Result<u64> {
-        // A binary search works because times never decrease within a lane. `low` is 0 or a line
+        // A binary search works because stored times never decrease. `low` is 0 or a line
         // from before the cutoff. No line at or above `high` is from before the cutoff.
         let mut low = 0;
         let mut high = feed.head + 1;
@@ -213,6 +249,17 @@ impl<'a> Snapshot<'a> {
             search_after = low.midpoint(high - 1);
         }
         Ok(low)
+    }
+
+    /// Returns the lane sequence of the feed's first line that is at or after `since`, ignoring the lines
+    /// from before the feed was last emptied.
+    pub fn first_line_since(self, feed: &FeedState, since: Timestamp) -> Result<Option<u64>> {
+        if feed.latest_time < since {
+            return Ok(None);
+        }
+        let after = self.newest_line_before(feed, since)?.max(feed.horizon.emptied_at);
+        let line = feed.lines_from(self.rows, after + 1)?.next().transpose()?;
+        Ok(line.map(|line| line.lane_sequence))
     }
 
     /// Iterates over the deletes that are the latest change of their id and are not behind the

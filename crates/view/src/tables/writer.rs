@@ -14,7 +14,8 @@ use scrollgate_store::{Result, Transaction};
 
 use super::{
     FEEDS, FeedState, LANES, LaneState, MISMATCH_REPORTS, MismatchReport, PARTITION_HEADS,
-    SHADOW_BIT, Snapshot, ViewContents, gap_key, lane_feed_key, partition_head_key,
+    SHADOW_BIT, Snapshot, ViewContents, erasure::MAX_ERASED_LINES, gap_key, lane_feed_key,
+    partition_head_key,
 };
 use crate::{
     metrics::METRICS,
@@ -97,6 +98,7 @@ impl ViewWriter {
         writes: &[LaneWrite],
     ) -> Result<Vec<ChangedFeed>> {
         let mut changed = Vec::new();
+        let mut erasure_budget = MAX_ERASED_LINES;
         for LaneWrite { lane, update, state } in writes {
             if update.discards_gaps {
                 discard_gaps(txn, *lane)?;
@@ -108,7 +110,7 @@ impl ViewWriter {
                 self.discard_partitions(txn, *lane, &update.discard, &mut changed)?;
             }
             for (collection, records) in &update.apply {
-                self.apply_records(txn, collection, records, &mut changed)?;
+                self.apply_records(txn, collection, records, &mut erasure_budget, &mut changed)?;
                 self.advance_partition_head(txn, *lane, collection, records)?;
             }
             txn.save(LANES, &lane.to_be_bytes(), state)?;
@@ -122,12 +124,14 @@ impl ViewWriter {
         txn: &mut Transaction,
         collection: &CollectionName,
         records: &[BufferedRecord],
+        erasure_budget: &mut usize,
         changed: &mut Vec<ChangedFeed>,
     ) -> Result<()> {
+        let stores_lines = self.contents.has_lines_of(collection);
         for (id, feed_records) in group_by_feed(collection, records) {
             let old = self.load_or_create_feed(txn, &id)?;
             let mut new = old;
-            self.apply_to_feed(txn, collection, &mut new, &feed_records)?;
+            new.apply(txn, &feed_records, stores_lines, &self.log_id, erasure_budget)?;
             self.save_feed(txn, &id, &new)?;
             // A projected feed is loading while its original is.
             if old.horizon.loading != new.horizon.loading && !is_projected(id.incarnation) {
@@ -149,7 +153,9 @@ impl ViewWriter {
         state: &mut FeedState,
         records: &[&FeedRecord],
     ) -> Result<()> {
-        state.apply(txn, records, self.contents.has_lines_of(collection), &self.log_id)
+        let stores_lines = self.contents.has_lines_of(collection);
+        let mut erasure_budget = MAX_ERASED_LINES;
+        state.apply(txn, records, stores_lines, &self.log_id, &mut erasure_budget)
     }
 
     /// Records that the partition has been applied up to the last of `records`.
@@ -234,7 +240,7 @@ impl ViewWriter {
             .try_for_each(|name| txn.delete(PARTITION_HEADS, &partition_head_key(lane, name)))
     }
 
-    /// Runs one step of pruning, which deletes superseded lines that are older than their
+    /// Runs one step of pruning, which deletes superseded lines that are erased, or older than their
     /// collection's `history`. The step starts at the feed with the key `first_key`. Returns the key
     /// at which the next step must start, or `None` if this step reached the last feed.
     pub fn prune(
@@ -249,19 +255,21 @@ impl ViewWriter {
         let mut feeds = feeds.collect::<Result<Vec<_>>>()?;
         let next_feed = if feeds.len() > PRUNE_STEP_LIMIT { feeds.pop() } else { None };
         let mut line_budget = PRUNE_STEP_LIMIT;
-        for (id, mut state) in feeds.into_iter().filter(|(_, state)| state.superseded > 0) {
+        let has_work = |state: &FeedState| state.superseded > 0 || state.erased_after.is_some();
+        for (id, old) in feeds.into_iter().filter(|(_, state)| has_work(state)) {
             // A collection that is not live has no `history`. Its cutoff is time 0, so only the
             // lines from before the feed was emptied are pruned.
             let cutoff = catalog
                 .live_or_projected(&id.feed.collection, id.incarnation)
                 .map(|collection| now.less(collection.history.duration()))
                 .unwrap_or_default();
-            let pruned = state.prune(txn, cutoff, line_budget)?;
-            if pruned > 0 {
+            let mut state = old;
+            line_budget -= state.sweep_erased(txn, line_budget)?;
+            line_budget -= state.prune(txn, cutoff, line_budget)?;
+            if state != old {
                 self.save_feed(txn, &id, &state)?;
-                METRICS.pruned.inc_by(pruned as u64);
+                METRICS.pruned.inc_by(old.superseded - state.superseded);
             }
-            line_budget -= pruned;
             if line_budget == 0 {
                 // This feed may have more lines to prune.
                 return Ok(Some(id.key()));

@@ -88,9 +88,11 @@ impl TransactionBuilder<'_> {
         feed.tally.replace(old_content.map(|content| content.digest), state.digest());
         feed.objects.insert(change.id.clone(), LatestChange { state, lane_sequence, time });
         let (sequence, mark) = (feed.sequence, erasure::mark(&state, lane_sequence));
+        // During a fill, another origin would mark the objects whose hidden members changed meanwhile.
+        let origin =
+            if self.is_filling(feed_id) { Some(Origin::Backfill) } else { original.origin };
         let line =
-            line::render_marked(&change, sequence, &self.formatted_time, original.origin, mark)
-                .into();
+            line::render_marked(&change, sequence, &self.formatted_time, origin, mark).into();
         let traceparent = original.traceparent.cloned();
         self.transaction.projected_changes += 1;
         self.add_feed_record(feed_id, FeedEvent::Change { id: change.id, state, traceparent, line })

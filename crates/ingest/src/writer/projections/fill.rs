@@ -89,6 +89,12 @@ impl TransactionBuilder<'_> {
         Ok(())
     }
 
+    /// Returns whether the projected feed's projection is being filled in this lane.
+    pub(super) fn is_filling(&self, FeedId { feed, incarnation }: &FeedId) -> bool {
+        let entries = &self.transaction.commit_record.projections;
+        position(entries, &feed.collection, *incarnation).is_ok_and(|at| entries[at].fill.is_some())
+    }
+
     /// Continues the fill of `entry` with the next records of its collection's partition.
     ///
     /// Only a record that is still the latest for its id is projected. Any later change has been projected
@@ -143,17 +149,7 @@ impl TransactionBuilder<'_> {
             content.is_some_and(|content| content.fingerprint == Digest::of(&[text.as_bytes()]))
         });
         if is_damaged || object.is_none() {
-            // The projected feed could lack an object and still match its own checksum. It stays loading
-            // until the original is emptied or the projection is redefined.
-            if !self.feed_mut(&projected_id)?.horizon.loading {
-                self.report_gap(
-                    &projected_id,
-                    None,
-                    "the original feed is damaged, so its projected feed stays loading; repair the \
-                     feed, and then remove the projection and define it again",
-                );
-            }
-            return self.update_horizon(&projected_id, |horizon| horizon.loading = true);
+            return self.withhold(&projected_id);
         }
         let change = OriginalChange {
             id,
@@ -164,5 +160,19 @@ impl TransactionBuilder<'_> {
             traceparent: None,
         };
         self.project(&projected_id, &change)
+    }
+
+    /// Keeps a projected feed loading until its damaged original is emptied, or the projection is
+    /// redefined. The feed could lack an object and still match its own checksum.
+    pub(super) fn withhold(&mut self, projected_id: &FeedId) -> Result<(), Error> {
+        if !self.feed_mut(projected_id)?.horizon.loading {
+            self.report_gap(
+                projected_id,
+                None,
+                "the original feed is damaged, so its projected feed stays loading; repair the feed, \
+                 and then remove the projection and define it again",
+            );
+        }
+        self.update_horizon(projected_id, |horizon| horizon.loading = true)
     }
 }

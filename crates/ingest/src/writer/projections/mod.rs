@@ -11,10 +11,11 @@
 //! 3. **Complete.** The entry has no `fill`, and gateways serve the feeds.
 //!
 //! The first transaction whose catalog lacks the projection removes the entry, and the retention pass then
-//! empties the feeds. This file has the writer's loop for these steps. The other two do no I/O.
+//! empties the feeds. This file has the writer's loop for these steps. The others do no I/O.
 
 mod changes;
 pub mod fill;
+mod holes;
 
 use std::{
     sync::Arc,
@@ -30,6 +31,7 @@ use scrollgate_protocol::limits::MIB;
 
 use super::{Writer, WriterError};
 pub use changes::OriginalChange;
+use holes::Holes;
 
 /// The approximate limit on the records that one step of a fill reads.
 const STEP_BYTES: usize = 2 * MIB;
@@ -51,6 +53,7 @@ struct FillReader {
     reader: Box<dyn Reader>,
     /// Whether the reader is known to have started at or before the first record that is still needed.
     is_start_confirmed: bool,
+    holes: Holes,
 }
 
 impl FillReader {
@@ -126,6 +129,7 @@ impl Writer<'_> {
                     partition,
                     reader,
                     is_start_confirmed,
+                    holes: Holes::after(progress.done_to),
                 })
             }
         };
@@ -134,7 +138,12 @@ impl Writer<'_> {
         if records.is_empty() {
             return Ok(());
         }
-        let (transaction, ()) = self.build_transaction(|builder| builder.fill(&entry, &records))?;
+        records.iter().for_each(|(_, record)| reader.holes.note(record));
+        let (lane, holes) = (self.lane, reader.holes.take_due(progress.ends_at));
+        let (transaction, ()) = self.build_transaction(|builder| {
+            builder.fill(&entry, &records)?;
+            builder.check_holes(lane, &entry, &holes)
+        })?;
         self.commit(transaction)
     }
 }

@@ -145,7 +145,8 @@ impl SimulatedReader {
         scan.history_from = self.history_from;
         if self.is_projected {
             let projection = projections::NAME.parse().ok();
-            scan.audience = Audience { collections: None, projection, sees_private: false };
+            let private = scrollgate_control::PrivateAccess::IfNamed;
+            scan.audience = Audience { collections: None, projection, private };
         }
         scan
     }

@@ -69,8 +69,8 @@ impl Scrubber {
     }
 
     /// Rewrites each feed topic that has erased records, and returns what those topics had. It first
-    /// completes a rewrite that was interrupted.
-    pub fn rewrite(&self) -> Result<Vec<Remains>> {
+    /// appends `event` to the events topic, and completes a rewrite that was interrupted.
+    pub fn rewrite(&self, event: &crate::format::EventRecord) -> Result<Vec<Remains>> {
         let log = self.connect()?;
         if inspect::last_commits(&log, log.lanes)?.values().all(|commit| commit.lanes.is_none()) {
             return Err(Error::Misconfigured(
@@ -79,6 +79,9 @@ impl Scrubber {
             ));
         }
         self.admin.ensure_nodes_are_stopped()?;
+        let mut appender = Appender::new(&self.settings)?;
+        appender.push(&Topic::Events.partition(0), &event.to_record())?;
+        appender.flush()?;
         let journal = journal::partition(&log).topic;
         if log.watermarks.partition_count(&journal.to_string())?.is_none() {
             self.admin

@@ -18,8 +18,8 @@ use scrollgate_pgconnect::{Attempt, Parameters, connect, is_handshake_error};
 
 use self::lock::Lock;
 use super::{
-    Database, ON_CONFLICT, ON_TENANT_CONFLICT, RowCallback, TransactionMode, WRITE_COUNTS_TABLE,
-    WriteMarkers,
+    Database, Dialect, ON_CONFLICT, ON_TENANT_CONFLICT, RowCallback, TransactionMode,
+    WRITE_COUNTS_TABLE, WriteMarkers,
 };
 use crate::tables::CURSORS_TABLE;
 
@@ -127,6 +127,10 @@ fn for_each_row(mut rows: RowIter, on_row: RowCallback) -> Result<()> {
 }
 
 impl Database for Postgres {
+    fn dialect(&self) -> Dialect {
+        Dialect::Postgres
+    }
+
     fn quote(&self, name: &str) -> String {
         format!("{}.\"{name}\"", self.schema)
     }
