@@ -165,9 +165,9 @@ pub struct Mirror {
     /// Restore the rows and the cursor that the table had before the last rebuild
     #[arg(long, conflicts_with_all = ["follow", "rebuild"])]
     rollback: bool,
-    /// Delete the rows that a rebuild has saved for --rollback after this long, because not every
-    /// erasure can reach them. `forever` keeps them
-    #[arg(long, value_name = "DURATION", default_value = "14d")]
+    /// Delete the rows that a rebuild has saved for --rollback after this long, such as `14d`. Set
+    /// it if you must remove erased objects by a deadline, because not every erasure can reach them
+    #[arg(long, value_name = "DURATION", default_value = "forever")]
     keep_old: scrollgate_protocol::Period,
     /// With a partner key: mirror all of its tenants, into tables that have a `tenant` column. The
     /// rows of a tenant that the key no longer has are deleted

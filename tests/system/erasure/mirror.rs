@@ -136,6 +136,24 @@ fn saved_rows_expire_because_a_narrowed_projection_hides_their_erasures(
 }
 
 #[test]
+fn saved_rows_of_any_age_are_kept_unless_keep_old_is_set() {
+    let fixture = MirrorFixture::new(scrollgate_harness::Database::sqlite());
+    let database = &fixture.database;
+    fixture.acme.write(personal("a", 1));
+    fixture.run("mirror").success();
+    fixture.run("mirror --rebuild").success();
+    let times = database.query(
+        "SELECT name FROM sqlite_schema WHERE type = 'table' AND name LIKE '_scrollgate_saved_%'",
+    );
+    database.query(&format!("UPDATE {} SET saved_at = '2001-01-01T00:00:00.000Z'", times[0][0]));
+
+    fixture.run("mirror").success();
+    assert_eq!(ids_with_secret(&fixture), ["a", "a"]);
+    fixture.run("mirror --keep-old 14d").success();
+    assert_eq!(ids_with_secret(&fixture), ["a"]);
+}
+
+#[test]
 fn a_following_mirror_deletes_saved_rows_whose_erasure_was_lost_by_emptying_the_feed() {
     let fixture = MirrorFixture::new(scrollgate_harness::Database::sqlite());
     let acme = &fixture.acme;
