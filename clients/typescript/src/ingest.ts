@@ -35,6 +35,9 @@ export function mayHaveBeenWritten(error: unknown): boolean {
   return error instanceof ConnectionFailedError && !neverConnected(error);
 }
 
+/** Returns whether a request was refused for its size, as by a proxy whose limit is below that of a batch. */
+export const isTooLarge = (error: unknown): boolean => error instanceof ApiError && error.status === 413;
+
 export function compress(batch: readonly SerializedChange[]): Promise<Blob> {
   const plain = new Blob([batch.map(({ line }) => line).join("")]);
   return new Response(plain.stream().pipeThrough(new CompressionStream("gzip"))).blob();
@@ -56,8 +59,9 @@ export async function ingest(
 
   const error = exchange.errorFrom(document);
   const refused = blamedChanges(error, document, batch);
-  if (refused.size === 0) throw error;
-  return { refused };
+  if (refused.size > 0) return { refused };
+  if (!isTooLarge(error) || batch.length > 1) throw error;
+  return { refused: new Map([[0, { code: "too_large", detail: error.message }]]) };
 }
 
 /** Returns the changes because of which a request was refused as a whole. */

@@ -26,6 +26,7 @@ export const EXPIRED_REBUILDS = 3;
 /** Up to this size, a checkpoint includes either all or none of a request's changes for a tenant. */
 export const BATCH_CHANGES = 1000;
 export const BATCH_BYTES = MIB;
+export const FLUSH_AFTER = 1000;
 /** The most that a producer holds. Only a caller that does not await its calls can reach this. */
 export const QUEUE_BYTES = 256 * MIB;
 

@@ -5,7 +5,7 @@ import { ApiError, ConnectionFailedError } from "./errors.js";
 import { FIRST_DELAY, MAX_DELAY, MAX_RETRY_AFTER } from "./limits.js";
 import type { ConnectionOptions } from "./options.js";
 
-const isTemporary = (error: unknown): error is Error =>
+export const isTemporary = (error: unknown): error is Error =>
   error instanceof ConnectionFailedError ||
   (error instanceof ApiError && (error.status === 408 || error.status === 429 || error.status >= 500));
 
@@ -20,6 +20,14 @@ export function retryAfter(headers: Headers): number | undefined {
     ? Number(value) * 1000
     : Date.parse(value.endsWith("GMT") ? value : `${value} GMT`) - now;
   return Number.isNaN(wait) ? undefined : Math.min(Math.max(wait, 0), MAX_RETRY_AFTER);
+}
+
+/** Returns how long to wait after `error`, which follows `earlierFailures` others in a row. */
+export function retryDelay(error: unknown, earlierFailures: number): number {
+  // The jitter keeps the clients of a failed gateway from all reconnecting at the same moment.
+  const backoff = Math.min(FIRST_DELAY * 2 ** earlierFailures, MAX_DELAY) * (0.5 + Math.random() / 2);
+  // A timer can fire up to a millisecond early.
+  return Math.ceil(Math.max(backoff, error instanceof ApiError ? (error.retryAfter ?? 0) : 0)) + 1;
 }
 
 /** Tracks a series of consecutive failures. */
@@ -44,10 +52,7 @@ export class Backoff {
     signal.throwIfAborted();
     if (!isTemporary(error)) throw error;
     if (this.#failures === 0) this.#firstFailureAt = performance.now();
-    // The jitter keeps the clients of a failed gateway from all reconnecting at the same moment.
-    const backoff = Math.min(FIRST_DELAY * 2 ** this.#failures++, MAX_DELAY) * (0.5 + Math.random() / 2);
-    // A timer can fire up to a millisecond early.
-    const delay = Math.ceil(Math.max(backoff, error instanceof ApiError ? (error.retryAfter ?? 0) : 0)) + 1;
+    const delay = retryDelay(error, this.#failures++);
     if (performance.now() - this.#firstFailureAt + delay > this.#retryFor) throw error;
     this.#onRetry?.(error, delay);
     await sleep(delay, signal);

@@ -74,7 +74,7 @@ const commands = {
     return { collections, tenant };
   },
   producer({ url, token, retry_for, batch_size }) {
-    producer = new Producer(url, token, { retryFor: milliseconds(retry_for), batchSize: batch_size });
+    producer = new Producer(url, token, { retryFor: milliseconds(retry_for), batchSize: batch_size, flushAfter: null });
   },
   async upsert({ tenant, collection, objects, version }) {
     for (const text of objects)

@@ -4,6 +4,7 @@ import assert from "node:assert/strict";
 import { execFile } from "node:child_process";
 import { once } from "node:events";
 import { test } from "node:test";
+import { setTimeout as sleep } from "node:timers/promises";
 import { promisify } from "node:util";
 import {
   ConnectionFailedError,
@@ -17,6 +18,12 @@ import { answer, mock, newTenant, setting, waitUntil } from "./fixtures.mjs";
 
 /** @param {import("scrollgate").ProducerOptions} [options] */
 const realProducer = (options) => new Producer(setting("TEST_PRIVATE_URL"), setting("TEST_INGEST_TOKEN"), options);
+
+/** @param {import("./fixtures.mjs").MockRequest} request */
+const idsOf = ({ body }) => body.trim().split("\n").map((line) => Number(JSON.parse(line).object_id));
+
+/** @type {import("./fixtures.mjs").Handler} */
+const applyAll = (response, request) => answer(response, 200, { applied: idsOf(request).length });
 
 test("values arrive exactly, as they were at the time of the call", async () => {
   const { name, client } = await newTenant();
@@ -123,7 +130,7 @@ test("every caller that is waiting hears of a rejection, and a flush does not wa
     if (index === 0) answer(response, 409, { code: "rejected", applied: 1, rejected });
     if (index === 1) answer(response, 200, { applied: 1 });
   });
-  const producer = new Producer(url, "token");
+  const producer = new Producer(url, "token", { flushAfter: null });
   void producer.delete("acme", "users", 1);
   void producer.delete("acme", "users", 2);
   const flushes = [producer.flush(), producer.flush()];
@@ -208,7 +215,7 @@ test("a process that exits with unsent changes says so", async (t) => {
   const { url } = await mock(t, (response) => answer(response, 200, { applied: 1 }));
   const stderrAfter = async (/** @type {string} */ ending) => {
     const script = `import { Producer } from "scrollgate";
-      const producer = new Producer("${url}", "token");
+      const producer = new Producer("${url}", "token", { flushAfter: 600_000 });
       await producer.delete("acme", "users", 1);
       ${ending}`;
     const cwd = new URL("..", import.meta.url);
@@ -216,4 +223,112 @@ test("a process that exits with unsent changes says so", async (t) => {
   };
   assert.match(await stderrAfter(""), /unsent changes \(1\)/);
   assert.equal(await stderrAfter("await producer.close();"), "");
+});
+
+test("by default, changes arrive without a flush", async () => {
+  const { name, client } = await newTenant();
+  const [producer, replica] = [realProducer(), client.replica("users")];
+  for (const id of ["a", "b"]) {
+    await producer.upsert(name, "users", { id });
+    await waitUntil(() => replica.sync().then(() => replica.objects.has(id)));
+  }
+  await producer.close();
+  for (const flushAfter of /** @type {any[]} */ ([-1, NaN, "1"]))
+    assert.throws(() => realProducer({ flushAfter }), TypeError);
+});
+
+test("the timer retries beyond retryFor, in order, while callers go on queueing", async (t) => {
+  let [isDown, retries] = [true, 0];
+  const { url, requests } = await mock(t, (...call) => (isDown ? answer(call[0], 429, {}) : applyAll(...call)));
+  const producer = new Producer(url, "token", { flushAfter: 0, retryFor: 0, onRetry: () => retries++ });
+  for (const id of [1, 2, 3]) {
+    await producer.delete("acme", "users", id);
+    await waitUntil(() => retries >= id);
+  }
+  isDown = false;
+  await waitUntil(() => producer.outcomes.applied === 3);
+  assert.deepEqual(requests.slice(-2).map(idsOf), [[1], [2, 3]]);
+});
+
+test("a flush takes over the timer's request, and retries it", async (t) => {
+  /** @type {import("node:http").ServerResponse[]} */
+  const held = [];
+  const { url, requests } = await mock(t, (...call) => (call[2] === 0 ? held.push(call[0]) : applyAll(...call)));
+  const producer = new Producer(url, "token", { flushAfter: 0 });
+  await producer.delete("acme", "users", 1);
+  await waitUntil(() => held.length);
+  await producer.delete("acme", "users", 2);
+  const flush = producer.flush();
+  answer(held[0], 429, {});
+  await flush;
+  assert.deepEqual(requests.map(idsOf), [[1], [1], [2]]);
+});
+
+test("a failure in the background is printed, and raised by the next call", async (t) => {
+  const rejection = { code: "rejected", rejected: [{ index: 0, code: "version_conflict", detail: "" }] };
+  const warn = t.mock.method(console, "warn", () => {});
+  for (const status of [409, 500]) {
+    warn.mock.resetCalls();
+    const { url, requests } = await mock(t, (...call) =>
+      call[2] === 0 ? answer(call[0], status, status === 409 ? rejection : {}) : applyAll(...call),
+    );
+    const producer = new Producer(url, "token", { flushAfter: 0 });
+    await producer.delete("acme", "users", 1);
+    await waitUntil(() => warn.mock.callCount() === 1);
+    await assert.rejects(producer.delete("acme", "users", 2), status === 409 ? RejectedError : OutcomeUnknownError);
+    await producer.close();
+    assert.deepEqual(requests.map(idsOf), [[1], [2]]);
+  }
+});
+
+test("the timer sends nothing when it is off, after close, or before Retry-After", async (t) => {
+  const [off, closed, limited] = await Promise.all(
+    ["0", "0", "3000"].map((wait) => mock(t, (response) => response.writeHead(429, { "retry-after": wait }).end())),
+  );
+  await new Producer(off.url, "token", { flushAfter: null }).delete("acme", "users", 1);
+  const closing = new Producer(closed.url, "token", { flushAfter: 0, retryFor: 0 });
+  void closing.delete("acme", "users", 1);
+  await assert.rejects(closing.close(), { name: "RateLimitedError" });
+  const waiting = new Producer(limited.url, "token", { flushAfter: 0 });
+  void waiting.delete("acme", "users", 1);
+  await assert.rejects(waiting.flush(), { name: "RateLimitedError" });
+  await waiting.delete("acme", "users", 2);
+  await sleep(1500);
+  assert.deepEqual([off.requests.length, closed.requests.length, limited.requests.length], [0, 1, 1]);
+});
+
+test("a proxy's 413 splits the batch, and rejects only a change that is too large by itself", async (t) => {
+  /** @type {number[]} */
+  const written = [];
+  const { url } = await mock(t, (response, request, index) => {
+    const ids = idsOf(request);
+    if (ids.length > 2 || ids.includes(4)) return response.writeHead(413).end("<html>Too large</html>");
+    written.push(...ids);
+    return applyAll(response, request, index);
+  });
+  const producer = new Producer(url, "token", { flushAfter: null });
+  for (let id = 1; id <= 9; id++) await producer.delete("acme", "users", id);
+  const error = await producer.flush().catch((thrown) => thrown);
+  assert.ok(error instanceof RejectedError);
+  assert.deepEqual(
+    error.rejected.map(({ change, code }) => [change.objectId, code]),
+    [["4", "too_large"]],
+  );
+  await producer.delete("acme", "users", 10);
+  await producer.close();
+  assert.deepEqual([written, producer.outcomes.applied, producer.pending], [[1, 2, 3, 5, 6, 7, 8, 9, 10], 9, []]);
+});
+
+test("an error in a part of a split batch affects no other part", async (t) => {
+  const statuses = [413, 500, 403];
+  const { url, requests } = await mock(t, (...call) =>
+    call[2] < statuses.length ? answer(call[0], statuses[call[2]], {}) : applyAll(...call),
+  );
+  const producer = new Producer(url, "token", { flushAfter: null });
+  for (const id of [1, 2, 3, 4]) await producer.delete("acme", "users", id);
+  await assert.rejects(producer.flush(), { status: 403 });
+  const error = await producer.close().catch((thrown) => thrown);
+  assert.ok(error instanceof OutcomeUnknownError);
+  assert.deepEqual(error.changes.map((change) => change.objectId), ["1", "2"]);
+  assert.deepEqual(requests.map(idsOf), [[1, 2, 3, 4], [1, 2], [3, 4], [3, 4]]);
 });
