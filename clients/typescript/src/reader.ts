@@ -1,6 +1,6 @@
 // Reads a feed across as many requests and retries as it takes.
 
-import { onAbort } from "./abort.js";
+import { abortable, onAbort } from "./abort.js";
 import { ACCOUNT, type Entry, parseEntry } from "./entry.js";
 import { ConnectionFailedError, ProtocolError } from "./errors.js";
 import type { Exchange } from "./exchange.js";
@@ -82,6 +82,8 @@ interface FeedRequest {
 
 /** Each new request continues after the last complete line, so no change is skipped or repeated. */
 export class FeedReader {
+  /** Called whenever the reader starts to wait for a retry. */
+  onRetry: (() => void) | undefined;
   readonly #transport: Transport;
   readonly #selection: Selection;
   readonly #mode: Mode;
@@ -92,6 +94,9 @@ export class FeedReader {
   /** The cursor of the last line that `take` returned. */
   #cursor: string;
   #received: Entry[] = [];
+  /** The wait for the next line, which goes on if a caller of `ready` stops waiting. */
+  #receiving: Promise<void> | undefined;
+  #isRetrying = false;
   #current: FeedRequest | undefined;
   /** The request for the next page, which the server prepares while the current one is being read. */
   #next: FeedRequest | undefined;
@@ -110,22 +115,20 @@ export class FeedReader {
     return this.#cursor;
   }
 
-  /** Waits until `take` has a line to return. */
-  async ready(): Promise<void> {
+  /** Whether a request has failed, and the reader is still trying to get the next line. */
+  get isRetrying(): boolean {
+    return this.#isRetrying;
+  }
+
+  /** Waits until `take` has a line to return. `interruption` ends the wait, but not the reader's retries. */
+  async ready(interruption?: AbortSignal): Promise<void> {
     this.#signal.throwIfAborted();
-    while (this.#received.length === 0) {
-      try {
-        await this.#receive();
-      } catch (error) {
-        this.close();
-        await this.#backoff.wait(error, this.#signal);
-      }
-    }
+    if (this.#received.length === 0) await abortable((this.#receiving ??= this.#receiveLines()), interruption);
   }
 
   /** Returns one or more lines, of which only the last can be a checkpoint. A promise for each line would be slow. */
-  async take(): Promise<Entry[]> {
-    await this.ready();
+  async take(interruption?: AbortSignal): Promise<Entry[]> {
+    await this.ready(interruption);
     const checkpoint = this.#received.findIndex((entry) => entry.operation === "checkpoint");
     const entries = this.#received.splice(0, checkpoint === -1 ? this.#received.length : checkpoint + 1);
     this.#cursor = entries[entries.length - 1].cursor;
@@ -137,6 +140,24 @@ export class FeedReader {
     this.#current?.cancel();
     this.#next?.cancel();
     this.#current = this.#next = undefined;
+  }
+
+  async #receiveLines(): Promise<void> {
+    try {
+      while (this.#received.length === 0) {
+        try {
+          await this.#receive();
+        } catch (error) {
+          this.close();
+          await this.#backoff.wait(error, this.#signal, () => {
+            this.#isRetrying = true;
+            this.onRetry?.();
+          });
+        }
+      }
+    } finally {
+      [this.#receiving, this.#isRetrying] = [undefined, false];
+    }
   }
 
   /** Reads one chunk, after sending a request if none is open. */

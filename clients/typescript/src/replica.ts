@@ -21,7 +21,12 @@ interface Call {
   readonly mode: Mode;
   readonly signal: AbortSignal;
   reader?: FeedReader;
+  /** Ends the wait for a line in the call's current transaction. */
+  interruption?: AbortController;
 }
+
+/** The reason with which a `follow` is made to leave its transaction. */
+class Interrupted extends Error {}
 
 /**
  * A copy of a feed or an account. It changes only from one verified checkpoint to the next, in one transaction of its
@@ -35,6 +40,10 @@ export class Replica<T = JsonObject> {
   readonly #name: string;
   readonly #reporter: Reporter;
   readonly #mutex = new Mutex();
+  /** The call that holds the mutex. */
+  #holder: Call | undefined;
+  /** The number of unfinished calls of `sync` and `rebuild`. */
+  #pagedCalls = 0;
   /** What `collections` returns. It is changed in place, so a caller may keep it. */
   readonly #collections = new Map<string, ObjectMap<T>>();
   /** The last checkpoint that this replica committed. */
@@ -106,9 +115,12 @@ export class Replica<T = JsonObject> {
   #readPages(rebuild: boolean, options: CallOptions): Promise<Checkpoint> {
     return this.#scope.run(signalOf(options), async (signal) => {
       const call: Call = { mode: "pages", signal };
+      this.#pagedCalls++;
       try {
+        this.#interruptRetryingFollow();
         return await this.#advance(call, rebuild);
       } finally {
+        this.#pagedCalls--;
         call.reader?.close();
       }
     });
@@ -117,7 +129,11 @@ export class Replica<T = JsonObject> {
   async *#readStream(call: Call): AsyncGenerator<Checkpoint, void, undefined> {
     try {
       for (;;) {
-        yield await this.#advance(call, false);
+        try {
+          yield await this.#advance(call, false);
+        } catch (error) {
+          if (!(error instanceof Interrupted)) throw error;
+        }
         // Wait outside of a transaction. If the cursor has expired, the next one gets the same answer, and rebuilds.
         await call.reader?.ready().catch((error: unknown) => {
           if (!(error instanceof CursorExpiredError)) throw error;
@@ -128,10 +144,20 @@ export class Replica<T = JsonObject> {
     }
   }
 
+  /** A `follow` may retry for ever, so it must not keep a `sync` or `rebuild`, which has a limit, from its turn. */
+  #interruptRetryingFollow(): void {
+    const holder = this.#holder;
+    if (this.#pagedCalls > 0 && holder?.mode === "stream" && holder.reader?.isRetrying) {
+      holder.interruption?.abort(new Interrupted());
+    }
+  }
+
   /** Moves the copy to the next checkpoint, in one transaction. */
   #advance(call: Call, rebuild: boolean): Promise<Checkpoint> {
     return this.#mutex.run(call.signal, async () => {
       const transaction = await this.#begin(call.signal);
+      call.interruption = new AbortController();
+      this.#holder = call;
       try {
         let [update, checkpoint] = await this.#download(call, transaction, rebuild);
         let comparisons = await update.finish(checkpoint);
@@ -154,6 +180,8 @@ export class Replica<T = JsonObject> {
       } catch (error) {
         await rollBack(transaction);
         throw error;
+      } finally {
+        this.#holder = undefined;
       }
     });
   }
@@ -172,17 +200,19 @@ export class Replica<T = JsonObject> {
   /** Applies the changes up to the next checkpoint. If the cursor expires, it starts again with no rows. */
   async #download(call: Call, transaction: Transaction, rebuild: boolean): Promise<[Update, Checkpoint]> {
     let cursor = rebuild ? "" : transaction.cursor;
+    const interruption = call.interruption?.signal;
     for (let rebuilds = 0; ; rebuilds++, cursor = "") {
       // An open stream is of no use if another call or another process has moved the store's cursor.
       if (!cursor || call.reader?.cursor !== cursor) {
         call.reader?.close();
         call.reader = new FeedReader(this.#transport, this.#selection, call.mode, { cursor }, call.signal);
+        call.reader.onRetry = () => this.#interruptRetryingFollow();
       }
       try {
         // The rows are not touched before the server has answered, so an outage costs no scan.
-        await call.reader.ready();
+        await call.reader.ready(interruption);
         const update = cursor ? await this.#resume(transaction, call.signal) : await Update.replacing(transaction);
-        return [update, await applyUntilCheckpoint(call.reader, update)];
+        return [update, await applyUntilCheckpoint(call.reader, update, interruption)];
       } catch (error) {
         if (!(error instanceof CursorExpiredError) || rebuilds === EXPIRED_REBUILDS) throw error;
       }
@@ -197,9 +227,9 @@ export class Replica<T = JsonObject> {
   }
 }
 
-async function applyUntilCheckpoint(reader: FeedReader, update: Update): Promise<Checkpoint> {
+async function applyUntilCheckpoint(reader: FeedReader, update: Update, interruption?: AbortSignal): Promise<Checkpoint> {
   for (;;) {
-    for (const entry of await reader.take()) {
+    for (const entry of await reader.take(interruption)) {
       if (entry.operation === "checkpoint") return entry;
       if (entry.operation !== "unknown") update.add(entry);
       if (update.isFull) await update.write();

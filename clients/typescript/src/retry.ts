@@ -48,13 +48,14 @@ export class Backoff {
   }
 
   /** Sleeps until the next attempt. Throws `error` if it is permanent, or if the wait would end after `retryFor`. */
-  async wait(error: unknown, signal: AbortSignal): Promise<void> {
+  async wait(error: unknown, signal: AbortSignal, beforeSleep?: () => void): Promise<void> {
     signal.throwIfAborted();
     if (!isTemporary(error)) throw error;
     if (this.#failures === 0) this.#firstFailureAt = performance.now();
     const delay = retryDelay(error, this.#failures++);
     if (performance.now() - this.#firstFailureAt + delay > this.#retryFor) throw error;
     this.#onRetry?.(error, delay);
+    beforeSleep?.();
     await sleep(delay, signal);
   }
 }

@@ -42,6 +42,52 @@ test("calls of sync may overlap with each other and with follow", async () => {
   assert.deepEqual(counts, [4, 5, 6]);
 });
 
+test("a follow that is retrying lets sync go first, and continues afterwards", async (t) => {
+  const upsert = '{"cursor":"1","operation":"upsert","object_id":"a","object":{}}\n';
+  for (const outage of ["before the first line", "between checkpoints", "after sync was called"]) {
+    let isDown = true;
+    /** @type {import("node:http").ServerResponse | undefined} */
+    let stream;
+    const { url } = await mock(t, (response, { headers, body }, index) => {
+      if (body) return response.writeHead(204).end();
+      if (headers.prefer !== "stream" || !isDown) return startFeed(response).end(EMPTY_CHECKPOINT);
+      if (index > 0 || outage === "before the first line") return answer(response, 429, {});
+      return (stream = startFeed(response)).write(upsert);
+    });
+    let retries = 0;
+    const client = new Client(url, "key", { onRetry: () => retries++ });
+    t.after(() => client.close());
+    const replica = client.replica("users");
+    const followed = replica.follow().next();
+    await waitUntil(() => stream ?? retries);
+    if (outage === "between checkpoints") stream?.end();
+    if (outage !== "after sync was called") await waitUntil(() => retries);
+    const synced = replica.sync({ signal: AbortSignal.timeout(20_000) });
+    stream?.end();
+    assert.equal((await synced).cursor, "C", outage);
+    isDown = false;
+    assert.equal((await followed).value?.cursor, "C");
+    assert.equal(replica.objects.size, 0);
+  }
+});
+
+test("sync gives up after its own retries while a follow goes on waiting", async (t) => {
+  // This wait is longer than the default limit of `sync`, and `follow` has no limit.
+  const { url, requests } = await mock(t, (response) => response.writeHead(503, { "retry-after": "3000" }).end());
+  const client = new Client(url, "key");
+  t.after(() => client.close());
+  const replica = client.replica("users");
+  const followed = replica.follow().next();
+  await waitUntil(() => requests.length === 1);
+  await assert.rejects(replica.sync({ signal: AbortSignal.timeout(20_000) }), { name: "UnavailableError" });
+  await client.close();
+  assert.ok((await followed).done);
+  assert.deepEqual(
+    requests.map(({ headers }) => headers.prefer),
+    ["stream", undefined],
+  );
+});
+
 test("an upsert is read wherever its object stands, from single bytes", async (t) => {
   const object = '{"plan":"pro","id":"cus_123"}';
   const body = [
