@@ -25,6 +25,8 @@ use crate::{
 /// - `scope`: a credential of acme that is restricted to the collection `teams`
 /// - `expired`, `revoked`: credentials of acme that are no longer valid
 /// - `ingest`, `admin`: the provider's tokens
+///
+/// `operators` has the cases of the role `support`, of portal tokens, and of the alias `/admin/tenant`.
 const ACCESS_MATRIX: &str = "
                                                           own  none other scope expired revoked ingest admin
     public  GET    /openapi.json                          200  200  200   200   200     200     200    200

@@ -7,6 +7,7 @@ use std::{
     time::SystemTime,
 };
 
+use reqwest::Method;
 use scrollgate_harness::{
     Call, Kafka, Node, Process, ProcessOutput, assert_mentions, serve, wait_until,
 };
@@ -32,6 +33,14 @@ fn use_small_disk(serve: &mut Command, options: &str) {
         };
     }
     *serve = unshare;
+}
+
+/// Fills the node's small disk with one file, and returns that file's path.
+fn fill_disk(node: &Node) -> String {
+    // The disk is mounted only in the node's namespace.
+    let filler = format!("/proc/{}/cwd/filler", node.id());
+    io::copy(&mut io::repeat(0), &mut File::create(&filler).unwrap()).unwrap_err();
+    filler
 }
 
 #[track_caller]
@@ -89,9 +98,7 @@ fn a_node_that_cannot_create_one_of_its_files_names_the_directory() {
 fn reads_do_not_stop_a_node_whose_disk_is_full_and_their_consumers_are_saved_later() {
     let acme = Acme::on(Node::start(|serve| use_small_disk(serve, "size=16m")).ready());
     let poll_all = many_consumers(&acme);
-    // The disk is mounted only in the node's namespace.
-    let filler = format!("/proc/{}/cwd/filler", acme.id());
-    io::copy(&mut io::repeat(0), &mut File::create(&filler).unwrap()).unwrap_err();
+    let filler = fill_disk(&acme);
 
     let started = SystemTime::now();
     wait_until("saving to fail", || {
@@ -103,4 +110,25 @@ fn reads_do_not_stop_a_node_whose_disk_is_full_and_their_consumers_are_saved_lat
     fs::remove_file(filler).unwrap();
     wait_for_many(&acme, started);
     acme.write(upserts(0..1, 0));
+}
+
+#[test]
+#[ignore = "needs user namespaces; use tests/run"]
+fn an_operators_reads_are_refused_on_a_full_disk_but_do_not_stop_the_node() {
+    let acme = Acme::on(Node::start(|serve| use_small_disk(serve, "size=16m")).ready());
+    let read = |tenant: usize| acme.admin(Method::GET, &format!("/tenants/{tenant:0128}/keys"));
+    let filler = fill_disk(&acme);
+
+    // The first events may still fit in the log's free pages.
+    let served = (0..10_000).take_while(|&tenant| read(tenant).reply().status == 200).count();
+    read(served).expect_problem(503, "unavailable", "the disk is full");
+    acme.users("").expect(200);
+
+    fs::remove_file(filler).unwrap();
+    read(served).expect(200);
+    wait_until("an event for every read that was served", || {
+        let list = acme.admin(Method::GET, "/events?limit=10000").reply().json();
+        let events = list["events"].as_array().into_iter().flatten();
+        events.filter(|event| event["action"] == "key.list").count() == served + 1
+    });
 }

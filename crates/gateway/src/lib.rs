@@ -61,7 +61,7 @@ use utoipa_axum::router::OpenApiRouter;
 
 pub use crate::{
     access::AuthSettings,
-    admin::{EXPORT_ACTION, routes as admin_routes, with_tenant_alias},
+    admin::{routes as admin_routes, with_tenant_alias},
     console::{console_routes, portal_page_routes},
     forwarding::Relayed,
     portal::{PortalSettings, PublicUrl},

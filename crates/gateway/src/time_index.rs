@@ -16,6 +16,7 @@ use utoipa::IntoParams;
 /// Maps a [`key_prefix`] followed by an [`ItemId`] to the item's JSON. Each item is stored in the
 /// list of all items and, if it has a tenant, again in that tenant's list.
 const ITEMS: Table = Table::number(0);
+const FULL_DISK_RETRY_INTERVAL: Duration = Duration::from_secs(3);
 
 /// Identifies an item, and orders items by time. From the most significant bit, it consists of the
 /// time in milliseconds (48 bits), the lane (16 bits) and the offset (64 bits).
@@ -94,7 +95,8 @@ impl TimeIndex {
         // A cache with a different identity is discarded, so a random one always starts empty.
         let store = Arc::new(Store::cache(directory, &rand::random::<u128>().to_string())?);
         let from = topic.partitions(log.lanes()).into_iter().map(|partition| (partition, 0));
-        let indexer = Indexer { store: Arc::clone(&store), retention, decode };
+        let indexer =
+            Indexer { store: Arc::clone(&store), retention, decode, tasks: tasks.clone() };
         let tailer = TopicTailer::start(&topic.to_string(), log, from, indexer, tasks)?;
         Ok(Self { store, retention, tailer })
     }
@@ -112,11 +114,7 @@ impl TimeIndex {
         })?;
         self.tailer.catch_up().await?;
         // Fetching one more than the page holds shows whether there is a next page.
-        let mut found = Vec::new();
-        self.scan(parameters.tenant.as_ref(), before, self.retention, |id, item| {
-            found.push((id, item));
-            found.len() <= size
-        })?;
+        let found = self.newest(parameters.tenant.as_ref(), before, size + 1)?;
         let next = (found.len() > size).then(|| TimeListParameters {
             cursor: Some(found[size - 1].0.to_string()),
             ..parameters
@@ -124,39 +122,24 @@ impl TimeIndex {
         Ok((next_link(next), found.into_iter().take(size).map(|(_, item)| item).collect()))
     }
 
-    /// Catches up with the topic, and returns whether an item that is no older than `age` matches.
-    pub async fn has_recent<T: DeserializeOwned>(
-        &self,
-        age: Duration,
-        matches: impl Fn(&T) -> bool,
-    ) -> Result<bool, Problem> {
-        self.tailer.catch_up().await?;
-        let mut is_found = false;
-        self.scan(None, ItemId::MAX, age, |_, item| {
-            is_found = matches(&item);
-            !is_found
-        })?;
-        Ok(is_found)
-    }
-
-    /// Passes the items below `before` to `visit`, newest first, until it returns `false` or the items
-    /// are older than `age`.
-    fn scan<T: DeserializeOwned>(
+    /// Returns up to `count` unexpired items whose ids are below `before`, newest first.
+    fn newest<T: DeserializeOwned>(
         &self,
         tenant: Option<&Tenant>,
         before: ItemId,
-        age: Duration,
-        mut visit: impl FnMut(ItemId, T) -> bool,
-    ) -> Result<(), scrollgate_view::Error> {
-        let (prefix, first) = (key_prefix(tenant), first_id_within(age));
+        count: usize,
+    ) -> Result<Vec<(ItemId, T)>, scrollgate_view::Error> {
+        let (prefix, first) = (key_prefix(tenant), first_id_within(self.retention));
         self.store.read(|rows| {
-            for row in rows.descending(ITEMS, &prefix, &key(tenant, before))? {
+            let mut found = Vec::new();
+            for row in rows.descending(ITEMS, &prefix, &key(tenant, before))?.take(count) {
                 let (key, json) = row?;
-                if id_from_key(key) < first || !visit(id_from_key(key), parse(json)?) {
+                if id_from_key(key) < first {
                     break;
                 }
+                found.push((id_from_key(key), parse(json)?));
             }
-            Ok(())
+            Ok(found)
         })
     }
 }
@@ -166,12 +149,29 @@ struct Indexer {
     store: Arc<Store>,
     retention: Duration,
     decode: fn(&Entry) -> Option<IndexUpdate>,
+    tasks: TaskGroup,
 }
 
 impl RecordSink for Indexer {
+    /// Waits while the disk is full, because reads cause events, and a read must not stop the process.
+    /// Meanwhile the index cannot catch up, so its list gets 503.
     fn apply(&mut self, entries: Vec<Entry>) -> Result<()> {
-        Ok(self.store.write(|txn| {
-            for entry in &entries {
+        loop {
+            match self.write(&entries) {
+                Err(store::Error::DiskFull(error)) if !self.tasks.is_stopping() => {
+                    tracing::warn!(%error, "the list of events or rejects is waiting for disk space");
+                    self.tasks.sleep(FULL_DISK_RETRY_INTERVAL);
+                }
+                result => return Ok(result?),
+            }
+        }
+    }
+}
+
+impl Indexer {
+    fn write(&self, entries: &[Entry]) -> store::Result<()> {
+        self.store.write(|txn| {
+            for entry in entries {
                 let Some(update) = (self.decode)(entry) else { continue };
                 let id = item_id(update.time, entry.partition.lane, update.offset);
                 for key in [key(None, id), key(update.tenant.as_ref(), id)] {
@@ -184,7 +184,7 @@ impl RecordSink for Indexer {
             // Removing up to twice as many items as were added clears expired ones faster than new
             // ones arrive, and still keeps each transaction small.
             remove_before(txn, first_id_within(self.retention), 2 * entries.len())
-        })?)
+        })
     }
 }
 

@@ -17,6 +17,9 @@ use crate::TopicMonitor;
 
 /// The action of the event that raises the format level.
 pub const UPGRADE_ACTION: &str = "deployment.upgrade";
+/// The actions of the events that revoke keys.
+pub const KEY_REVOKE_ACTION: &str = "key.revoke";
+pub const PARTNER_KEY_REVOKE_ACTION: &str = "partner_key.revoke";
 
 /// How often the retention of events is applied to the log.
 const RETENTION_INTERVAL: Duration = Duration::from_hours(1);
@@ -38,10 +41,10 @@ pub struct EventLog {
     topics: Arc<TopicMonitor>,
 }
 
-/// An event that has been stored before its action. If this is dropped, the event stays as it is.
+/// An event whose action is about to be attempted. If this is dropped, the event stays as it is.
 pub struct PendingEvent {
     event: Event,
-    /// `None` if the deployment may run without an events topic, and has none.
+    /// `None` if the event could not be stored, and its action may go ahead without it.
     offset: Option<Offset>,
 }
 
@@ -82,15 +85,20 @@ impl EventLog {
         // A deployment of the first release may lack the permission to create the topic. It must keep
         // working, but cannot be upgraded until the topic exists.
         let is_topic_optional = self.control.level() < 2 && event.action != UPGRADE_ACTION;
-        let offset = match self.check_topic() {
-            Ok(()) => Some(self.append(event.clone().into()).await?),
-            Err(fault) => {
-                FAILURES.inc();
-                if !is_topic_optional {
-                    return Err(fault);
-                }
+        // A fault of the events topic must not keep a leaked key working.
+        let is_revocation =
+            [KEY_REVOKE_ACTION, PARTNER_KEY_REVOKE_ACTION].contains(&&*event.action);
+        let stored = match self.check_topic().inspect_err(|_| FAILURES.inc()) {
+            Ok(()) => self.append(event.clone().into()).await.map(Some),
+            Err(_) if is_topic_optional => Ok(None),
+            Err(fault) => Err(fault),
+        };
+        let offset = match stored {
+            Err(error) if is_revocation => {
+                tracing::warn!(%error, "a revocation's event could not be stored, and is only logged");
                 None
             }
+            stored => stored?,
         };
         Ok(PendingEvent { event, offset })
     }

@@ -23,7 +23,9 @@ use scrollgate_log::Log;
 use scrollgate_view::View;
 
 pub use batch::{BatchOptions, EncodedBatch, EncodedRecord, fits_in_batch};
-pub use events::{EventLog, PendingEvent, UPGRADE_ACTION};
+pub use events::{
+    EventLog, KEY_REVOKE_ACTION, PARTNER_KEY_REVOKE_ACTION, PendingEvent, UPGRADE_ACTION,
+};
 pub use inbox::Inbox;
 pub use schemas::{SchemaWarner, SchemaWarnings, enforce_schema};
 pub use topics::TopicMonitor;

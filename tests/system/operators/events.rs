@@ -82,6 +82,24 @@ fn every_change_is_recorded_with_its_actor_and_without_secrets() {
 }
 
 #[test]
+fn a_writes_event_names_what_its_changes_name_and_not_its_defaults() {
+    let acme = start("");
+    acme.put_collection("teams", json!({}));
+    let change = |tenant, collection| json!({ "tenant": tenant, "collection": collection, "object": { "id": 1 } });
+    for (changes, expected) in [
+        (json!([change("other", "teams")]), "ada feed.write other teams"),
+        (json!([change("other", "teams"), change("other", "users")]), "ada feed.write other -"),
+        (json!([change("acme", "users"), change("other", "users")]), "ada feed.write - users"),
+    ] {
+        let write = private(&acme, ADA_TOKEN, "POST /ingest?tenant=acme&collection=users");
+        write.json(&changes).expect(200);
+        assert_eq!(events(&acme, "?limit=1"), [expected]);
+    }
+    assert_eq!(events(&acme, "?tenant=other").len(), 2);
+    assert!(events(&acme, "?tenant=acme").iter().all(|event| !event.contains("feed.write")));
+}
+
+#[test]
 fn repeated_reads_of_a_tenants_data_are_recorded_once_for_each_operator() {
     let acme = start("");
     acme.write(upserts(0..1, 0));

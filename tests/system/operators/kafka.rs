@@ -47,7 +47,9 @@ fn shards_record_each_action_once_and_share_portal_tokens() {
     };
     as_shard(SUPPORT_TOKEN, "/export").expect(403);
     as_shard(SUPPORT_TOKEN, "/tenants/abc/feed/users/digests").expect(200);
-    as_shard(ADA_TOKEN, "/export").expect(200);
+    for _ in 0..2 {
+        as_shard(ADA_TOKEN, "/export").expect(200);
+    }
     assert_mentions(other.admin(Method::GET, "/export").expect(200).text(), r#""kind":"end""#);
     private(&other, SUPPORT_TOKEN, "GET /admin/tenants").expect(200);
 
@@ -60,14 +62,16 @@ fn shards_record_each_action_once_and_share_portal_tokens() {
 
     let recorded = events(&owner, "");
     assert_eq!(events(&other, ""), recorded);
-    let session = recorded[6].rsplit(' ').next().unwrap();
+    let session = recorded[8].rsplit(' ').next().unwrap();
     let expected = [
         "admin collection.put - users",
         "ada feed.write abc users",
         "helpdesk feed.read abc users",
         "helpdesk digest.read abc users",
-        "ada deployment.export - -",
+        "ada deployment.export - shard/1",
+        "ada deployment.export - shard/1",
         "admin deployment.export - -",
+        "admin deployment.export - shard/1",
         &format!("admin portal.create abc {session}"),
         &format!("portal:{session} feed.read abc users"),
         &format!("portal:{session} key.create abc {}", text(&key["id"])),
@@ -132,6 +136,7 @@ fn a_deployment_that_may_not_create_the_events_topic_works_but_cannot_be_upgrade
 
     // From level 2 on, nothing is changed or read without its event.
     new.admin(Method::POST, "/upgrade").expect(200);
+    let leaked = new.admin(Method::POST, "/tenants/acme/keys").expect(201).json();
     kafka.delete("events");
     wait_until("the fault", || new.admin(Method::GET, "/topics").reply().text().contains(missing));
     new.admin(Method::POST, "/tenants/late/keys").expect_problem(503, "unavailable", missing);
@@ -139,4 +144,9 @@ fn a_deployment_that_may_not_create_the_events_topic_works_but_cannot_be_upgrade
     assert!(
         !kafka.records("control").iter().any(|it| it.value.iter().any(|it| it.contains("late")))
     );
+
+    // The exception is a revocation, which is then only a log line.
+    new.admin(Method::DELETE, &format!("/tenants/acme/keys/{}", text(&leaked["id"]))).expect(204);
+    new.feed(&text(&leaked["key"]), "").expect(401);
+    assert_mentions(&new.log(), "key.revoke");
 }

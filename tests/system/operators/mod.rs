@@ -4,6 +4,7 @@
 mod events;
 mod kafka;
 mod portal;
+mod tenant_alias;
 
 use std::{fs, process::Command};
 

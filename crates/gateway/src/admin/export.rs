@@ -4,6 +4,7 @@
 use std::sync::Arc;
 
 use axum::{
+    Extension,
     body::Bytes,
     extract::State,
     http::{
@@ -25,7 +26,7 @@ use scrollgate_view::{
     Error, FeedId, FeedState, Snapshot,
     scan::{FeedScan, LineSink, ScanStop, Selection},
 };
-use scrollgate_web::{NoParameters, Problem, ProblemBody, Query};
+use scrollgate_web::{EventSubject, NoParameters, Problem, ProblemBody, Query};
 use tokio::{runtime::Handle, sync::mpsc};
 
 use crate::{Gateway, access::Admin, memory::one_chunk_at_a_time, shards::RequestOrigin};
@@ -57,16 +58,16 @@ const MAX_LINE_BYTES: usize = 4 * OBJECT_BYTES;
 )]
 pub async fn export(
     State(gateway): State<Arc<Gateway>>,
-    Admin(operator): Admin,
+    _: Admin,
     _: Query<NoParameters>,
     origin: RequestOrigin,
     headers: HeaderMap,
 ) -> Result<impl IntoResponse, Problem> {
     let permit = Arc::new(gateway.quotas.memory.acquire_for_export().await?);
     gateway.catch_up_with_own_lanes().await?;
-    if origin == RequestOrigin::OtherShard {
-        gateway.ensure_export_is_recorded(&operator).await?;
-    }
+    // An operator can also ask a shard directly, so each shard's part has an event of its own.
+    let subject = (origin == RequestOrigin::OtherShard)
+        .then(|| Extension(EventSubject::target(format!("shard/{}", gateway.shards.settings.own))));
     // The small channel makes the export wait for a slow client.
     let (sender, mut receiver) = mpsc::channel(1);
     let writer_permit = Arc::clone(&permit);
@@ -95,6 +96,7 @@ pub async fn export(
     let chunks = stream::poll_fn(move |context| receiver.poll_recv(context)).map(Ok).chain(ending);
     Ok((
         [(CONTENT_TYPE, Framing::Ndjson.content_type()), (CACHE_CONTROL, "no-store")],
+        subject,
         one_chunk_at_a_time(chunks, permit),
     ))
 }

@@ -34,7 +34,7 @@ pub async fn import(
     let subject = match line {
         ExportLine::Key(key) => {
             gateway.control.import_key(key.clone()).await?;
-            EventSubject { tenant: Some(key.tenant), target: key.id }
+            EventSubject { tenant: Some(key.tenant), target: Some(key.id) }
         }
         ExportLine::PartnerKey(key) => {
             let subject = EventSubject::target(&*key.id);
@@ -43,7 +43,7 @@ pub async fn import(
         }
         ExportLine::Endpoint(endpoint) => {
             gateway.control.import_endpoint(endpoint.clone()).await?;
-            EventSubject { tenant: Some(endpoint.tenant), target: endpoint.id }
+            EventSubject { tenant: Some(endpoint.tenant), target: Some(endpoint.id) }
         }
         _ => {
             return Err(

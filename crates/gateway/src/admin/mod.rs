@@ -19,11 +19,7 @@ use std::sync::Arc;
 
 use utoipa_axum::{router::OpenApiRouter, routes};
 
-pub use self::{
-    operators::{EXPORT_ACTION, index_event},
-    rejects::index_reject,
-    tenant_alias::with_tenant_alias,
-};
+pub use self::{operators::index_event, rejects::index_reject, tenant_alias::with_tenant_alias};
 use crate::{Gateway, feed, hints, portal};
 
 /// Returns the routes that only other shards call. They are not part of the OpenAPI document.

@@ -1,13 +1,13 @@
 //! The admin routes that say who the caller is, and list what operators have done.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use axum::{Json, extract::State, response::IntoResponse};
 use scrollgate_log::{
     Entry,
-    format::{Correction, Event, EventRecord},
+    format::{Correction, EventRecord},
 };
-use scrollgate_web::{NoParameters, Operator, Problem, Query, TokenRole};
+use scrollgate_web::{NoParameters, Problem, Query, TokenRole};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -16,11 +16,6 @@ use crate::{
     access::Admin,
     time_index::{IndexUpdate, TimeListParameters},
 };
-
-/// The action of an export's event.
-pub const EXPORT_ACTION: &str = "deployment.export";
-/// How long after its start an export may reach another shard without being recorded again.
-const MAX_EXPORT_DURATION: Duration = Duration::from_hours(24);
 
 /// The operator whose token a request has.
 #[derive(Serialize, ToSchema)]
@@ -96,22 +91,4 @@ pub fn index_event(entry: &Entry) -> Option<IndexUpdate> {
         Some(Correction::Withdraws(offset)) => (offset, None),
     };
     Some(IndexUpdate { time: event.time, offset, tenant: event.tenant, json })
-}
-
-impl Gateway {
-    /// Ensures that an export which asks for this shard's part has an event. Normally the gateway that
-    /// collects the parts has recorded it. But that gateway may run the first release, and an operator
-    /// can also ask a shard directly.
-    pub(super) async fn ensure_export_is_recorded(
-        &self,
-        operator: &Operator,
-    ) -> Result<(), Problem> {
-        let is_this_export =
-            |event: &Event| event.action == EXPORT_ACTION && *event.actor == *operator.name;
-        // If the index cannot tell, a second event is better than none.
-        if !self.events.has_recent(MAX_EXPORT_DURATION, is_this_export).await.unwrap_or(false) {
-            self.services.events.record(Event::now(&operator.name, EXPORT_ACTION)).await?;
-        }
-        Ok(())
-    }
 }

@@ -18,21 +18,22 @@ pub fn with_tenant_alias(router: Router) -> Router {
 }
 
 async fn rewrite(mut request: Request) -> Result<Request, Problem> {
-    let Some(rest) = request_target(request.uri()).strip_prefix("/admin/tenant/") else {
+    let rest = request_target(request.uri()).strip_prefix("/admin/tenant");
+    let Some(rest) = rest.filter(|rest| rest.is_empty() || rest.starts_with(['/', '?'])) else {
         return Ok(request);
     };
     let header = request.headers().get(tenant_header::NAME);
     let tenant =
         header.and_then(|value| tenant_header::decode(value.as_bytes())).ok_or_else(|| {
             Code::InvalidRequest.because(
-                "/admin/tenant/ needs the tenant's percent-encoded name in `Scrollgate-Tenant`",
+                "/admin/tenant needs the tenant's percent-encoded name in `Scrollgate-Tenant`",
             )
         })?;
     let mut target = String::from("/admin/tenants/");
     for byte in tenant.bytes() {
         write!(target, "%{byte:02X}").expect("writing to a string cannot fail");
     }
-    *request.uri_mut() = format!("{target}/{rest}")
+    *request.uri_mut() = format!("{target}{rest}")
         .parse()
         .map_err(|_| Code::InvalidRequest.because("the URL is too long"))?;
     Ok(request)

@@ -24,7 +24,8 @@ use scrollgate_runtime::trace;
 use scrollgate_services::{BatchOptions, EncodedBatch, SchemaWarnings};
 use scrollgate_view::FeedId;
 use scrollgate_web::{
-    BodyReader, Code, Operator, PREFERENCE_APPLIED, Prefer, Problem, ProblemBody, Query,
+    BodyReader, Code, EventSubject, Operator, PREFERENCE_APPLIED, Prefer, Problem, ProblemBody,
+    Query,
 };
 use serde::Deserialize;
 use utoipa::{IntoParams, ToSchema};
@@ -144,12 +145,12 @@ async fn ingest(
         let intake = Arc::clone(&intake);
         move || intake.prepare(received, permit, &defaults, &options, since)
     };
-    let PreparedRequest { warnings, batches, repaired_feed, erased_feeds, permit } = if parse_inline
-    {
-        prepare()?
-    } else {
-        tokio::task::spawn_blocking(prepare).await.map_err(Problem::retry_later)??
-    };
+    let PreparedRequest { warnings, batches, repaired_feed, erased_feeds, subject, permit } =
+        if parse_inline {
+            prepare()?
+        } else {
+            tokio::task::spawn_blocking(prepare).await.map_err(Problem::retry_later)??
+        };
     let has_erasures = !erased_feeds.is_empty();
     if has_erasures {
         control.require_level(2).await.map_err(Problem::from)?;
@@ -165,18 +166,26 @@ async fn ingest(
     drop(permit);
     intake.report_warnings(warnings).await;
     let change_count = accepted.change_count;
-    if !wants_receipt {
-        return Ok(([(PREFERENCE_APPLIED, "respond-async")], response::accepted(change_count))
-            .into_response());
-    }
-    match accepted.outcomes().await {
-        Some(outcomes) => {
-            if has_erasures {
-                tokio::time::sleep(crate::erasure::RESPONSE_DELAY).await;
-            }
-            Ok(response::decided(outcomes))
+    let response = if !wants_receipt {
+        ([(PREFERENCE_APPLIED, "respond-async")], response::accepted(change_count)).into_response()
+    } else if let Some(outcomes) = accepted.outcomes().await {
+        if has_erasures {
+            tokio::time::sleep(crate::erasure::RESPONSE_DELAY).await;
         }
-        None => Ok(response::accepted(change_count)),
+        response::decided(outcomes)
+    } else {
+        response::accepted(change_count)
+    };
+    Ok((Extension(subject), response).into_response())
+}
+
+/// Names the tenant and the collection of a write's event, each if all of the changes have the same.
+fn event_subject(changes: &[QueuedChange]) -> EventSubject {
+    let feeds = || changes.iter().map(|queued| &queued.change.feed);
+    let Some(Feed { tenant, collection }) = feeds().next() else { return EventSubject::default() };
+    EventSubject {
+        tenant: feeds().all(|feed| feed.tenant == *tenant).then(|| tenant.clone()),
+        target: feeds().all(|feed| feed.collection == *collection).then(|| collection.to_string()),
     }
 }
 
@@ -213,6 +222,7 @@ struct PreparedRequest {
     repaired_feed: Option<FeedId>,
     /// The result of [`erasure_events::affected_feeds`].
     erased_feeds: Vec<Feed>,
+    subject: EventSubject,
     /// Reserves the memory of `batches`.
     permit: MemoryPermit,
 }
@@ -232,6 +242,7 @@ impl Intake {
             self.apply_schemas(&received.text, &changes, &self.services.control.catalog())?;
         drop(received);
         let erased_feeds = erasure_events::affected_feeds(&changes);
+        let subject = event_subject(&changes);
         let repaired_feed =
             since.map(|since| repair_target(&changes, since)).transpose()?.flatten();
         let batches =
@@ -239,7 +250,7 @@ impl Intake {
         // Keep only the memory that the batches use. The request may now wait for a slow writer, and
         // other requests should not have to wait for that memory meanwhile.
         permit.shrink_to(batches.values().flatten().map(|batch| batch.record.size()).sum());
-        Ok(PreparedRequest { warnings, batches, repaired_feed, erased_feeds, permit })
+        Ok(PreparedRequest { warnings, batches, repaired_feed, erased_feeds, subject, permit })
     }
 
     /// Fails with 410 if a repair's `since` cursor is no longer valid for the feed.

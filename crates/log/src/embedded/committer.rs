@@ -48,11 +48,12 @@ impl WriteOperation {
         }
     }
 
-    /// Returns whether this only records what consumers have read.
-    fn only_tracks_consumers(&self) -> bool {
+    /// Returns whether this appends only to the topics that a read can write to.
+    fn may_come_from_read(&self) -> bool {
+        let is_written_by_reads = |topic: &Topic| matches!(topic, Topic::Consumers | Topic::Events);
         matches!(self, Self::Append { records, .. }
             if !records.is_empty()
-                && records.iter().all(|(partition, _)| partition.topic == Topic::Consumers))
+                && records.iter().all(|(partition, _)| is_written_by_reads(&partition.topic)))
     }
 
     fn is_fenced(&self, shared: &SharedLog) -> bool {
@@ -66,7 +67,7 @@ impl WriteOperation {
 /// A failed write ends the thread with an error, which stops the process. Continuing would be
 /// unsafe, because the contents of the disk are unknown after a failed fsync.
 ///
-/// The exception is a full disk while only the consumers topic is written, because reads cause those
+/// The exception is a full disk while only consumers and events are written, because reads cause those
 /// writes and must not stop the process. That is safe: LMDB rolls the transaction back, and
 /// refuses all further use if it cannot.
 pub fn run(
@@ -93,7 +94,7 @@ pub fn run(
 fn commit(shared: &SharedLog, jobs: Vec<WriteJob>) -> store::Result<()> {
     let (operations, replies): (Vec<_>, Vec<_>) =
         jobs.into_iter().map(|job| (job.operation, job.reply)).unzip();
-    let may_fail = operations.iter().all(WriteOperation::only_tracks_consumers);
+    let may_fail = operations.iter().all(WriteOperation::may_come_from_read);
     let results = match write(shared, operations) {
         Ok(results) => results,
         Err(store::Error::DiskFull(cause)) if may_fail => {

@@ -6,6 +6,7 @@ use anyhow::{Result, anyhow, ensure};
 use backon::{ExponentialBuilder, Retryable};
 use reqwest::{Client, Method, RequestBuilder, StatusCode, Url, redirect};
 use scrollgate_client::Feed;
+use scrollgate_protocol::tenant_header;
 use scrollgate_web::find_next_link;
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::Value;
@@ -18,6 +19,13 @@ pub struct ApiClient {
     http: Client,
     base: Url,
     token: SecretString,
+}
+
+/// Where a request goes.
+struct Address<'a> {
+    url: Url,
+    /// The tenant's name, if the URL starts with `/admin/tenant` and so does not contain it.
+    tenant_in_header: Option<&'a str>,
 }
 
 /// A response whose body has been read.
@@ -85,24 +93,44 @@ impl ApiClient {
 
     /// Returns a client that reads a tenant's feed through the admin API.
     pub fn feed(&self, tenant: &str, collection: &str) -> Result<Feed> {
-        let url = self.url(&["admin", "tenants", tenant, "feed", collection]);
-        Ok(Feed::new(url.as_str(), self.token.expose_secret())?)
+        let Address { url, tenant_in_header } =
+            self.address(&["admin", "tenants", tenant, "feed", collection]);
+        let feed = Feed::new(url.as_str(), self.token.expose_secret())?;
+        Ok(match tenant_in_header {
+            Some(tenant) => feed.for_tenant(tenant),
+            None => feed,
+        })
     }
 
     /// Appends the segments in `path` to the base URL. Each is percent-encoded, so a tenant's name
     /// stays one segment even if it contains a slash.
-    fn url(&self, path: &[&str]) -> Url {
+    ///
+    /// URL libraries and proxies resolve `.` and `..`, which would lead to another route or tenant, so
+    /// such a name goes in a header. Other names stay in the path, as the first release needs.
+    fn address<'a>(&self, path: &[&'a str]) -> Address<'a> {
+        let has_dot_segment = |name: &str| name.split('/').any(|part| matches!(part, "." | ".."));
+        let (path, tenant_in_header) = match path {
+            ["admin", "tenants", tenant, rest @ ..] if has_dot_segment(tenant) => {
+                ([&["admin", "tenant"], rest].concat(), Some(*tenant))
+            }
+            _ => (path.to_vec(), None),
+        };
         let mut url = self.base.clone();
         url.path_segments_mut().expect("an HTTP URL has a path").pop_if_empty().extend(path);
-        url
+        Address { url, tenant_in_header }
     }
 
     pub fn request(&self, method: Method, path: &[&str]) -> RequestBuilder {
-        self.request_to(method, self.url(path))
+        self.request_to(method, &self.address(path))
     }
 
-    fn request_to(&self, method: Method, url: Url) -> RequestBuilder {
-        self.http.request(method, url).bearer_auth(self.token.expose_secret())
+    fn request_to(&self, method: Method, address: &Address) -> RequestBuilder {
+        let request = self.http.request(method, address.url.clone());
+        let request = request.bearer_auth(self.token.expose_secret());
+        match address.tenant_in_header {
+            Some(tenant) => request.header(tenant_header::NAME, tenant_header::encode(tenant)),
+            None => request,
+        }
     }
 
     /// Sends `request` once and reads the response. An HTTP error status is not an `Err`.
@@ -191,17 +219,17 @@ impl ApiClient {
         query: &[(&str, &str)],
         limit: usize,
     ) -> Result<Vec<Value>> {
-        let mut url = self.url(path);
+        let mut address = self.address(path);
         for (name, value) in query {
-            url.query_pairs_mut().append_pair(name, value);
+            address.url.query_pairs_mut().append_pair(name, value);
         }
         let mut items = Vec::new();
         loop {
-            let mut response = self.send(self.request_to(Method::GET, url.clone())).await?;
-            url.set_query(response.next_query.take().as_deref());
+            let mut response = self.send(self.request_to(Method::GET, &address)).await?;
+            address.url.set_query(response.next_query.take().as_deref());
             let page = response.into_body()?[path[path.len() - 1]].take();
             items.extend(serde_json::from_value::<Vec<Value>>(page)?);
-            if url.query().is_none() || items.len() >= limit {
+            if address.url.query().is_none() || items.len() >= limit {
                 items.truncate(limit);
                 return Ok(items);
             }

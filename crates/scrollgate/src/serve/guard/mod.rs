@@ -56,7 +56,9 @@ impl Guard {
             let operator = self.startup.tokens.require(needed, request.headers())?;
             request.extensions_mut().insert(operator.clone());
             let Some(recording) = route.recording_for(operator) else { return Ok(None) };
-            let tenant = query("tenant").and_then(|tenant| tenant.parse().ok());
+            // A write's parameter is only a default for its changes, so its handler names the tenant.
+            let tenant = query("tenant").filter(|_| !route.is_ingest());
+            let tenant = tenant.and_then(|tenant| tenant.parse().ok());
             (Caller::Provider, recording, operator.name.to_string(), tenant)
         } else {
             let Some(token) = portal_token(request.headers(), || query("access_token")) else {
@@ -74,10 +76,7 @@ impl Guard {
             (Caller::Tenant, recording, actor, Some(session.grant.tenant))
         };
 
-        let (path_tenant, mut target) = subject_in_path(request).await;
-        if route.is_ingest() {
-            target = query("collection").filter(|name| is_name_or_id(name));
-        }
+        let (path_tenant, target) = subject_in_path(request).await;
         let tenant = path_tenant.or(tenant);
         Ok(Some(RecordedRequest {
             events: Arc::clone(&self.startup.connection()?.events),

@@ -4,8 +4,7 @@
 //! request that could change something, or that names a tenant, is recorded under its method and route.
 
 use axum::http::Method;
-use scrollgate_gateway::EXPORT_ACTION;
-use scrollgate_services::UPGRADE_ACTION;
+use scrollgate_services::{KEY_REVOKE_ACTION, PARTNER_KEY_REVOKE_ACTION, UPGRADE_ACTION};
 use scrollgate_web::{Operator, TokenRole, Tokens};
 
 /// The admin routes that `support` may `GET`. They change nothing, and show it no secret.
@@ -45,8 +44,8 @@ const ACTIONS: &[(&str, &str, &str)] = &[
     ("DELETE", "/admin/collections/{name}/projections/{projection}", "projection.remove"),
     ("POST", "/admin/keys", "partner_key.create"),
     ("PATCH", "/admin/keys/{id}", "partner_key.change"),
-    ("DELETE", "/admin/keys/{id}", "partner_key.revoke"),
-    ("GET", "/admin/export", EXPORT_ACTION),
+    ("DELETE", "/admin/keys/{id}", PARTNER_KEY_REVOKE_ACTION),
+    ("GET", "/admin/export", "deployment.export"),
     ("POST", "/admin/import", "deployment.import"),
     ("POST", "/admin/upgrade", UPGRADE_ACTION),
     ("POST", "/admin/topics/{topic}/recover", "topic.recover"),
@@ -67,7 +66,7 @@ const ACTIONS: &[(&str, &str, &str)] = &[
     ("GET", "/feed/{collection}/schema", "schema.read"),
     ("GET", "/keys", "key.list"),
     ("POST", "/keys", "key.create"),
-    ("DELETE", "/keys/{id}", "key.revoke"),
+    ("DELETE", "/keys/{id}", KEY_REVOKE_ACTION),
     ("GET", "/hints", "hint.list"),
     ("POST", "/hints", "hint.add"),
     ("DELETE", "/hints/{id}", "hint.remove"),
@@ -89,7 +88,6 @@ pub struct Route<'a> {
     method: &'a Method,
     /// The route's pattern, without the prefix of forwarded requests.
     pattern: &'a str,
-    is_forwarded: bool,
     /// Whether the query has `mode=repair`.
     is_repair: bool,
 }
@@ -101,7 +99,6 @@ impl<'a> Route<'a> {
             // The handler of `GET` also serves `HEAD`.
             method: if method == Method::HEAD { &Method::GET } else { method },
             pattern: forwarded.unwrap_or(pattern),
-            is_forwarded: forwarded.is_some(),
             is_repair,
         }
     }
@@ -128,8 +125,7 @@ impl<'a> Route<'a> {
         match self.pattern {
             // Ordinary writes with the shared tokens are the provider's data, and far too many.
             "/ingest" if !self.is_repair && Tokens::is_shared(operator) => None,
-            // The handler checks that the export to which a shard's part belongs has an event.
-            "/admin/export" => (!self.is_forwarded).then_some(Recording::Change),
+            "/admin/export" => Some(Recording::Change),
             _ if self.method != Method::GET => Some(Recording::Change),
             "/admin/rejects" => Some(Recording::Read),
             pattern => pattern.starts_with(ON_BEHALF).then_some(Recording::Read),

@@ -68,7 +68,8 @@ impl Recorder {
         })
     }
 
-    /// Runs the handler. If the event cannot be stored, nothing is changed and no data is sent.
+    /// Runs the handler. If the event cannot be stored, no data is sent, and nothing is changed
+    /// unless [`EventLog::begin`] allows it.
     pub async fn run(
         &self,
         recorded: RecordedRequest,
@@ -127,7 +128,7 @@ async fn run_change(
     let add_subject = |event: &mut Event| {
         if let Some(EventSubject { tenant, target }) = subject {
             event.tenant = event.tenant.take().or(tenant);
-            event.target = Some(target);
+            event.target = target.or(event.target.take());
         }
     };
     events.complete(pending, add_subject).await;
