@@ -21,12 +21,18 @@ const MANY_CONSUMERS: u32 = 20_000;
 
 pub fn run(broker: &Broker) {
     let deployment = Deployment::start(broker);
-    let Deployment { kafka, gateway: tracked, .. } = &deployment;
     deployment
         .write_batches(0..TENANTS * PAGES_PER_TENANT, |id| (id / BATCH_SIZE % TENANTS).to_string());
-    let untracked =
-        start_node(|serve| kafka.configure(serve.arg("--consumer-retention=0s"), "gateway"));
-    wait_until_caught_up(&untracked);
+    // A view that was built in a cold start has larger rows, so both sides get a new gateway.
+    let Deployment { kafka, gateway, .. } = deployment;
+    drop(gateway);
+    let [tracked, untracked] = &["30d", "0s"].map(|retention| {
+        let gateway = start_node(|serve| {
+            kafka.configure(serve.args(["--consumer-retention", retention]), "gateway")
+        });
+        wait_until_caught_up(&gateway);
+        gateway
+    });
     let urls = [tracked.public_url(), untracked.public_url()];
 
     let keys: Vec<_> = (0..TENANTS).map(|tenant| tracked.new_key(&tenant.to_string())).collect();
