@@ -134,7 +134,7 @@ fn credentials(auth: &AuthFixture) -> [Vec<String>; 8] {
 /// each call creates a new key, and the caller passes a new `hint`.
 fn path_for(acme: &Acme, pattern: &str, hint: &Value) -> String {
     let path = pattern.replace("{tenant}", "acme").replace("{collection}", "users");
-    let path = path.replace("{directory}/{file}", "shared/dom.js").replace("{topic}", "control");
+    let path = path.replace("{directory}/{file}", "common/dom.js").replace("{topic}", "control");
     let path = path.replace("{projection}", "basic");
     let id = match pattern.rsplit('/').nth(1) {
         Some("keys") => acme.create_key(json!({})).0,

@@ -30,7 +30,7 @@ macro_rules! directory {
     };
 }
 
-const SHARED: Directory = directory!("shared":
+const COMMON: Directory = directory!("common":
     "actions.js" "api.js" "changes.js" "components.css" "components.js" "consumers.js" "dom.js"
     "feeds.js" "hints.js" "json.js" "keys.js" "layout.css" "lists.js" "page.js" "resource.js"
     "scope.js" "secrets.js" "shell.js"
@@ -110,7 +110,7 @@ async fn console(_: Query<NoParameters>) -> Result<Response, Problem> {
 #[utoipa::path(
     get, path = "/console/{directory}/{file}", tag = "operations",
     params(
-        ("directory" = String, Path, description = "`admin` or `shared`."),
+        ("directory" = String, Path, description = "`admin` or `common`."),
         ("file" = String, Path, description = "The file's name, such as `dom.js`."),
     ),
     responses((
@@ -124,7 +124,7 @@ async fn console_file(
 ) -> Result<Response, Problem> {
     match directory.as_str() {
         "admin" => static_file(ADMIN, &file),
-        "shared" => static_file(SHARED, &file),
+        "common" => static_file(COMMON, &file),
         _ => static_file(&[], &file),
     }
 }
@@ -145,7 +145,7 @@ async fn portal(_: Query<NoParameters>) -> Result<Response, Problem> {
 #[utoipa::path(
     get, path = "/portal/{directory}/{file}", tag = "portal",
     params(
-        ("directory" = String, Path, description = "`portal` or `shared`."),
+        ("directory" = String, Path, description = "`portal` or `common`."),
         ("file" = String, Path, description = "The file's name, such as `dom.js`."),
     ),
     responses((
@@ -159,7 +159,7 @@ async fn portal_file(
 ) -> Result<Response, Problem> {
     match directory.as_str() {
         "portal" => static_file(PORTAL, &file),
-        "shared" => static_file(SHARED, &file),
+        "common" => static_file(COMMON, &file),
         _ => static_file(&[], &file),
     }
 }

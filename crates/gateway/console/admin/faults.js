@@ -1,6 +1,6 @@
 // The overview's cards for topic faults, damaged feeds and sources. Each is shown only while it has something to list.
 
-import { badge, card, code, faint, number, table, text, time } from "../shared/components.js";
+import { badge, card, code, faint, number, table, text, time } from "../common/components.js";
 import { tenantLink } from "./operator.js";
 
 /** @param {{topic: string, fault: string, detail: string}[]} faults */

@@ -1,7 +1,7 @@
 // Turns the response of `/admin/lanes` into warnings, summary figures and the table of lanes. Whatever the gateway
 // could not find out is shown as unknown, and never as zero or as healthy.
 
-import { badge, count, faint, figure, notice, number, table } from "../shared/components.js";
+import { badge, count, faint, figure, notice, number, table } from "../common/components.js";
 
 /**
  * @typedef {object} Lane

@@ -1,15 +1,15 @@
 // The pages that are one long list: tenants, consumers, rejects and events.
 
-import { field, form, input, select, valueOf } from "../shared/actions.js";
-import { address, badge, card, code, faint, number, pageHeading, table, text, time } from "../shared/components.js";
-import { consumersTable, copyLegend } from "../shared/consumers.js";
-import { element } from "../shared/dom.js";
-import { pagedList } from "../shared/lists.js";
-import { asOption } from "../shared/scope.js";
+import { field, form, input, select, valueOf } from "../common/actions.js";
+import { address, badge, card, code, faint, number, pageHeading, table, text, time } from "../common/components.js";
+import { consumersTable, copyLegend } from "../common/consumers.js";
+import { element } from "../common/dom.js";
+import { pagedList } from "../common/lists.js";
+import { asOption } from "../common/scope.js";
 import { tenantLink } from "./operator.js";
 
-/** @import { Child } from "../shared/dom.js" */
-/** @import { Page } from "../shared/page.js" */
+/** @import { Child } from "../common/dom.js" */
+/** @import { Page } from "../common/page.js" */
 
 /** @type {[string, string][]} */
 const DELAYS = [

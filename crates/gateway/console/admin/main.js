@@ -1,16 +1,16 @@
 // The console's entry point: signing in and out, and the list of pages.
 
-import { button, field, form, input, valueOf } from "../shared/actions.js";
-import { Api, ApiError } from "../shared/api.js";
-import { badge, notice, pageHeading, text } from "../shared/components.js";
-import { element } from "../shared/dom.js";
-import { showMessage, startApp } from "../shared/shell.js";
+import { button, field, form, input, valueOf } from "../common/actions.js";
+import { Api, ApiError } from "../common/api.js";
+import { badge, notice, pageHeading, text } from "../common/components.js";
+import { element } from "../common/dom.js";
+import { showMessage, startApp } from "../common/shell.js";
 import { consumersPage, eventsPage, rejectsPage, tenantsPage } from "./lists.js";
 import { overviewPage } from "./overview.js";
 import { partnersPage } from "./partners.js";
 import { tenantPage } from "./tenant.js";
 
-/** @import { Route } from "../shared/shell.js" */
+/** @import { Route } from "../common/shell.js" */
 /** @import { Operator } from "./operator.js" */
 
 /** @type {Record<string, Route<Operator>>} */

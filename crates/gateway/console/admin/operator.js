@@ -1,10 +1,10 @@
 // What the console's pages share: who is signed in, and how to act for a tenant.
 
-import { link, text } from "../shared/components.js";
+import { link, text } from "../common/components.js";
 
-/** @import { Api } from "../shared/api.js" */
-/** @import { Owner } from "../shared/keys.js" */
-/** @import { Choices } from "../shared/scope.js" */
+/** @import { Api } from "../common/api.js" */
+/** @import { Owner } from "../common/keys.js" */
+/** @import { Choices } from "../common/scope.js" */
 /** @typedef {{name: string, role: "admin" | "support"}} Operator */
 
 /** @param {string | null} tenant @param {string} [collection] */

@@ -1,13 +1,13 @@
 // The overview page. Each route has a panel of its own, because some fail while the log is unreachable, and the lanes
 // must still be shown then.
 
-import { badge, card, code, faint, figure, number, pageHeading, table } from "../shared/components.js";
-import { element } from "../shared/dom.js";
+import { badge, card, code, faint, figure, number, pageHeading, table } from "../common/components.js";
+import { element } from "../common/dom.js";
 import { damageCard, sourcesCard, topicsCard } from "./faults.js";
 import { healthFigures, lanesTable, warnings } from "./health.js";
 import { Throughput } from "./throughput.js";
 
-/** @import { Page } from "../shared/page.js" */
+/** @import { Page } from "../common/page.js" */
 /** @import { Health } from "./health.js" */
 
 /** @param {{collections: any[]}} response */

@@ -1,14 +1,14 @@
 // The page that lists, creates and revokes partner keys.
 
-import { field, valueOf } from "../shared/actions.js";
-import { card, number, pageHeading } from "../shared/components.js";
-import { element } from "../shared/dom.js";
-import { KeyList } from "../shared/keys.js";
-import { pagedList } from "../shared/lists.js";
+import { field, valueOf } from "../common/actions.js";
+import { card, number, pageHeading } from "../common/components.js";
+import { element } from "../common/dom.js";
+import { KeyList } from "../common/keys.js";
+import { pagedList } from "../common/lists.js";
 import { partnersAsOwner, tenantLink } from "./operator.js";
 
-/** @import { Key } from "../shared/keys.js" */
-/** @import { Page } from "../shared/page.js" */
+/** @import { Key } from "../common/keys.js" */
+/** @import { Page } from "../common/page.js" */
 /** @import { Operator } from "./operator.js" */
 
 /** How many of a key's tenants are shown. */

@@ -1,22 +1,22 @@
 // The page for one tenant: its feeds, a live tail and lookup for one of them, its consumers, keys and hint endpoints.
 
-import { button, openForm } from "../shared/actions.js";
-import { query } from "../shared/api.js";
-import { lookupCard, tailCard } from "../shared/changes.js";
-import { card, link, pageHeading, text } from "../shared/components.js";
-import { consumersTable } from "../shared/consumers.js";
-import { element } from "../shared/dom.js";
-import { feedsTable } from "../shared/feeds.js";
-import { HintList } from "../shared/hints.js";
-import { parseJson } from "../shared/json.js";
-import { KeyList } from "../shared/keys.js";
-import { chosenScope, scopeFields } from "../shared/scope.js";
-import { Secrets } from "../shared/secrets.js";
+import { button, openForm } from "../common/actions.js";
+import { query } from "../common/api.js";
+import { lookupCard, tailCard } from "../common/changes.js";
+import { card, link, pageHeading, text } from "../common/components.js";
+import { consumersTable } from "../common/consumers.js";
+import { element } from "../common/dom.js";
+import { feedsTable } from "../common/feeds.js";
+import { HintList } from "../common/hints.js";
+import { parseJson } from "../common/json.js";
+import { KeyList } from "../common/keys.js";
+import { chosenScope, scopeFields } from "../common/scope.js";
+import { Secrets } from "../common/secrets.js";
 import { tenantAsOwner } from "./operator.js";
 
-/** @import { Feed } from "../shared/feeds.js" */
-/** @import { Owner } from "../shared/keys.js" */
-/** @import { Page } from "../shared/page.js" */
+/** @import { Feed } from "../common/feeds.js" */
+/** @import { Owner } from "../common/keys.js" */
+/** @import { Page } from "../common/page.js" */
 /** @import { Operator } from "./operator.js" */
 
 /** @param {Owner} owner @param {Secrets} links Where the new link is shown. */

@@ -1,7 +1,7 @@
 // The chart of the changes that are written and served each second.
 
-import { card, count, faint, number } from "../shared/components.js";
-import { element, svgElement } from "../shared/dom.js";
+import { card, count, faint, number } from "../common/components.js";
+import { element, svgElement } from "../common/dom.js";
 import { sum } from "./health.js";
 
 /** @import { Health } from "./health.js" */

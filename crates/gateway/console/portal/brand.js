@@ -1,8 +1,8 @@
 // Applies the provider's name, logo and colour. Any colour gives text with a contrast of at least 4.5 to 1, which is
 // what WCAG requires.
 
-import { icon } from "../shared/components.js";
-import { element } from "../shared/dom.js";
+import { icon } from "../common/components.js";
+import { element } from "../common/dom.js";
 
 /** @typedef {{name?: string | null, logo?: string | null, color?: string | null}} Branding */
 /** @typedef {number[]} Rgb Red, green and blue, from 0 to 255. */

@@ -1,8 +1,8 @@
 // The list of the tenant's collections, and the page for one of them.
 
-import { codeBlock } from "../shared/actions.js";
-import { ApiError } from "../shared/api.js";
-import { lookupCard, tailCard } from "../shared/changes.js";
+import { codeBlock } from "../common/actions.js";
+import { ApiError } from "../common/api.js";
+import { lookupCard, tailCard } from "../common/changes.js";
 import {
   address,
   card,
@@ -14,16 +14,16 @@ import {
   number,
   pageHeading,
   properties,
-} from "../shared/components.js";
-import { isLate } from "../shared/consumers.js";
-import { element } from "../shared/dom.js";
-import { feedState, feedsTable } from "../shared/feeds.js";
-import { jsonBlock } from "../shared/json.js";
+} from "../common/components.js";
+import { isLate } from "../common/consumers.js";
+import { element } from "../common/dom.js";
+import { feedState, feedsTable } from "../common/feeds.js";
+import { jsonBlock } from "../common/json.js";
 import { loadFeeds } from "./session.js";
 
-/** @import { Consumer } from "../shared/consumers.js" */
-/** @import { Feed } from "../shared/feeds.js" */
-/** @import { Page } from "../shared/page.js" */
+/** @import { Consumer } from "../common/consumers.js" */
+/** @import { Feed } from "../common/feeds.js" */
+/** @import { Page } from "../common/page.js" */
 
 const SCHEMA_INTERVAL_MS = 30_000;
 

@@ -1,15 +1,15 @@
 // The page that takes a tenant from nothing to a running consumer.
 
-import { button, codeBlock, field, select } from "../shared/actions.js";
-import { card, empty, faint, link, pageHeading } from "../shared/components.js";
-import { element } from "../shared/dom.js";
-import { openKeyForm } from "../shared/keys.js";
-import { asOption } from "../shared/scope.js";
-import { Secrets } from "../shared/secrets.js";
+import { button, codeBlock, field, select } from "../common/actions.js";
+import { card, empty, faint, link, pageHeading } from "../common/components.js";
+import { element } from "../common/dom.js";
+import { openKeyForm } from "../common/keys.js";
+import { asOption } from "../common/scope.js";
+import { Secrets } from "../common/secrets.js";
 import { loadFeeds, tenantAsOwner } from "./session.js";
 import { snippets } from "./snippets.js";
 
-/** @import { Page } from "../shared/page.js" */
+/** @import { Page } from "../common/page.js" */
 /** @import { Session } from "./session.js" */
 
 /** @param {Page} page @param {Session} session */

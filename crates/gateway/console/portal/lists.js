@@ -1,13 +1,13 @@
 // The pages for the tenant's consumers, keys and hint endpoints.
 
-import { card, pageHeading } from "../shared/components.js";
-import { consumersTable, copyLegend } from "../shared/consumers.js";
-import { HintList } from "../shared/hints.js";
-import { KeyList } from "../shared/keys.js";
+import { card, pageHeading } from "../common/components.js";
+import { consumersTable, copyLegend } from "../common/consumers.js";
+import { HintList } from "../common/hints.js";
+import { KeyList } from "../common/keys.js";
 import { tenantAsOwner } from "./session.js";
 
-/** @import { Key } from "../shared/keys.js" */
-/** @import { Page } from "../shared/page.js" */
+/** @import { Key } from "../common/keys.js" */
+/** @import { Page } from "../common/page.js" */
 
 /** @param {Page} page */
 export function consumersPage(page) {

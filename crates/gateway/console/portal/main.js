@@ -4,16 +4,16 @@
 // survives a reload. `sessionStorage` would not do: a browser may deny it to another site's frame, and two frames in
 // one tab would share it.
 
-import { Api } from "../shared/api.js";
-import { faint, pageHeading, text, time } from "../shared/components.js";
-import { element } from "../shared/dom.js";
-import { showMessage, startApp } from "../shared/shell.js";
+import { Api } from "../common/api.js";
+import { faint, pageHeading, text, time } from "../common/components.js";
+import { element } from "../common/dom.js";
+import { showMessage, startApp } from "../common/shell.js";
 import { applyBrand, brandLogo, brandName } from "./brand.js";
 import { collectionPage, collectionsPage } from "./collections.js";
 import { connectPage } from "./connect.js";
 import { consumersPage, hintsPage, keysPage } from "./lists.js";
 
-/** @import { Route } from "../shared/shell.js" */
+/** @import { Route } from "../common/shell.js" */
 /** @import { Branding } from "./brand.js" */
 /** @import { Session } from "./session.js" */
 /** @typedef {{token?: string, theme?: string | null, branding?: Branding}} Visit */

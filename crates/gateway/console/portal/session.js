@@ -1,8 +1,8 @@
 // What the portal's pages share: the description of the token, and the tenant as the owner of keys and endpoints.
 
-/** @import { Api } from "../shared/api.js" */
-/** @import { Feed } from "../shared/feeds.js" */
-/** @import { Owner } from "../shared/keys.js" */
+/** @import { Api } from "../common/api.js" */
+/** @import { Feed } from "../common/feeds.js" */
+/** @import { Owner } from "../common/keys.js" */
 /** @import { Branding } from "./brand.js" */
 /** @typedef {{tenant: string, expires_at: string, public_url: string, branding: Branding}} Session */
 
