@@ -6,7 +6,7 @@
 
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/scrollgate
 # Debian installs nginx and PgBouncer in /usr/sbin, which only root has on its path.
-PATH=$cache/rust/bin:$cache/firefox/bin:$cache/kubernetes/bin:$PATH:/usr/sbin
+PATH=$cache/rust/bin:$cache/firefox/bin:$cache/kubernetes/bin:$cache/seaweedfs/bin:$PATH:/usr/sbin
 
 # Takes pairs of a package and a command that succeeds if the package is not needed, and installs the others.
 install_packages() {
@@ -91,6 +91,7 @@ set_up_tests() {
   fi
   hash helm kubectl kube-apiserver etcd 2>/dev/null ||
     install_conda "$cache/kubernetes" kubernetes-helm kubernetes-client kubernetes-server etcd
+  install_conda "$cache/seaweedfs" 'seaweedfs 4.*'
 
   # The oldest and the newest PostgreSQL that the source supports. Under root the servers run as another user, who
   # cannot read root's cache.

@@ -7,6 +7,7 @@ tests:
     interval: 1m
     input_series:
       - {series: 'scrollgate_view_lag_seconds{instance="a",lane="0"}', values: 1x5 40 40 1x20}
+      - {series: 'scrollgate_view_limiting_writes{instance="a"}', values: 0x5 1x10 0x15}
       - {series: 'scrollgate_view_settled{instance="a",lane="0"}', values: 1x5 0 1x20}
       - {series: 'scrollgate_streams{instance="a"}', values: 0x30}
       - {series: 'scrollgate_writer_lanes{instance="b"}', values: 1x5 0 1x20}
@@ -40,6 +41,7 @@ tests:
       - {series: 'scrollgate_consumer_save_failures_total{instance="b"}', values: 0+60x30}
       - {series: 'scrollgate_consumer_updates_dropped_total{instance="c"}', values: 0+9x30}
       - {series: scrollgate_shard_failures_total, values: 0+2x30}
+      - {series: 'scrollgate_view_limiting_writes{instance="a"}', values: 1x30}
       - {series: 'scrollgate_projections_loading{lane="0"}', values: 1x30}
       - {series: 'scrollgate_source_state{source="s",state="failing"}', values: 1x30}
       - {series: 'scrollgate_source_lag_seconds{source="app"}', values: 400x30}
@@ -64,6 +66,7 @@ tests:
           - {labels: '{alertname="ScrollgateSourceRetainsWal",kind="late"}', value: 1}
           - {labels: '{alertname="ScrollgateSourceWaiting",kind="late"}', value: 1}
           - {labels: '{alertname="ScrollgateTransactionStuck",kind="late"}', value: 1}
+          - {labels: '{alertname="ScrollgateWritesLimited",kind="late"}', value: 1}
 
   - name: wrong data fires every wrong alert immediately, and no late alert
     interval: 1m
@@ -107,3 +110,33 @@ tests:
               summary: 2 of the tenants' copies differ from their feeds.
               runbook_url: docs/runbook.md#scrollgatecopywrong
       - {alertname: ScrollgateCopyWrong, eval_time: 13m, exp_alerts: []}
+
+  - name: a lane without a warm standby fires an alert, unless there has been only one worker
+    interval: 1m
+    input_series:
+      - {series: 'scrollgate_standby_warm{namespace="pair",instance="a",lane="0"}', values: 0x30}
+      - {series: 'scrollgate_standby_warm{namespace="pair",instance="a",lane="1"}', values: 1x30}
+      - {series: 'scrollgate_standby_warm{namespace="pair",instance="b",lane="0"}', values: 1x6 stale}
+      - {series: 'scrollgate_standby_warm{namespace="alone",instance="c",lane="0"}', values: 0x30}
+    alert_rule_test:
+      - {alertname: ScrollgateStandbyMissing, eval_time: 18m, exp_alerts: []}
+      - alertname: ScrollgateStandbyMissing
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {severity: warning, kind: late, namespace: pair, lane: "0"}
+            exp_annotations:
+              summary: Lane 0 has no warm standby, so losing its worker would stop its writes.
+              runbook_url: docs/runbook.md#scrollgatestandbymissing
+
+  - name: snapshots that stay overdue or cannot be removed fire an alert, and a short outage fires none
+    interval: 1m
+    input_series:
+      - {series: 'scrollgate_snapshot_overdue_lanes{instance="overdue"}', values: 1x130}
+      - {series: 'scrollgate_snapshot_failures_total{instance="denied",operation="remove"}', values: 0+1x130}
+      - {series: 'scrollgate_snapshot_failures_total{instance="outage",operation="list"}', values: 0+1x30 30x100}
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="ScrollgateSnapshotsFailing",alertstate="firing"})
+        eval_time: 125m
+        exp_samples:
+          - {labels: '{instance="overdue"}', value: 1}
+          - {labels: '{instance="denied"}', value: 1}

@@ -94,6 +94,21 @@ portal: {}
 # How long events are kept, such as 90d or forever. If empty, they are kept for 365 days.
 eventRetention: ""
 
+# Copies of the lanes in an object store, from which a pod with an empty cache starts faster. See docs/snapshots.md.
+snapshots:
+  # s3://BUCKET/PATH, gs://BUCKET/PATH, az://CONTAINER/PATH or file:///DIRECTORY. If empty, snapshots are off.
+  url: ""
+  # How often each lane is saved. If empty, every 6h.
+  interval: ""
+  # The age at which a snapshot is removed, even if there is no newer one. If empty, 3d.
+  retention: ""
+  # Settings of the store that are not secret, as environment variables. For example:
+  #   AWS_REGION: eu-west-1
+  env: {}
+  # The name of a Secret whose keys become environment variables, such as AWS_ACCESS_KEY_ID and
+  # AWS_SECRET_ACCESS_KEY. Leave it empty if the ServiceAccount has a cloud identity.
+  existingSecret: ""
+
 # Limits for each tenant on each gateway. 0 disables a limit.
 quotas:
   requestsPerSecond: 500
@@ -102,6 +117,9 @@ quotas:
 # For how long a consumer is listed after its last read, such as 90d. Empty means 30d, and 0s turns the
 # tracking of consumers off.
 consumerRetention: ""
+# How long to wait for a stopped worker to return, before other workers make new standby copies of its lanes.
+# Empty means 5m.
+standbyDelay: ""
 # The origins of the web pages that may read feeds, such as https://app.example.com.
 corsOrigins: []
 # CIDR ranges that hints (webhooks to tenants) may be sent to, in addition to public addresses.
@@ -128,7 +146,8 @@ image:
   pullPolicy: IfNotPresent
   pullSecrets: []
 
-# The workers, which accept changes at /ingest, write them to the feeds, and run the sources.
+# The workers, which accept changes at /ingest, write them to the feeds, and run the sources. Each lane is stored
+# by two of them, so with N replicas each stores about 2/N of the versions.
 ingest:
   replicas: 2
   resources:

@@ -68,5 +68,5 @@ fn compare(label: &str, urls: &[String; 2], connections: usize, exchanges: &[Exc
     let mut runs: Vec<_> = (0..=RUNS).map(measure).collect::<Vec<_>>().split_off(1);
     runs.sort_by(|[a, a_baseline], [b, b_baseline]| (a / a_baseline).total_cmp(&(b / b_baseline)));
     let [rate, baseline] = runs[RUNS / 2];
-    print_comparison(label, rate, "without tracking", baseline);
+    print_comparison(label, rate, "without tracking", baseline).target_at_least(0.97);
 }

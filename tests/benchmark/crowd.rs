@@ -1,5 +1,5 @@
 //! The `crowd` part: how a tenant is affected by the load of other tenants, and by the loss of a
-//! worker. It also measures a [`mirror`] of the data that its backfill loads.
+//! worker.
 
 use std::{
     collections::HashMap,
@@ -16,13 +16,11 @@ use crate::{
         BULK_TENANT, Deployment, LANES, NEIGHBOUR_TENANT, in_parallel, object, start_node,
     },
     measure::Delays,
-    mirror,
 };
 
 pub fn run(broker: &Broker) {
     let Deployment { kafka, worker, gateway } = &Deployment::start(broker);
     println!("beside a backfill{}", delays_during_backfill(worker, gateway));
-    mirror::measure(gateway);
     println!("change to hint   {}", hint_delays(worker, gateway));
     for signal in [Signal::SIGTERM, Signal::SIGKILL, Signal::SIGSTOP] {
         let victim = start_node(|serve| kafka.configure(serve, "ingest"));

@@ -61,12 +61,13 @@ fn through_scrollgate(Deployment { worker, gateway, .. }: &Deployment, readers: 
 }
 
 /// Measures the delays on a new Durable Streams server, whose readers use server-sent events.
-fn through_durable_streams(readers: usize) -> Delays {
-    let server = peers::durable_streams();
+/// Returns `None` if it is not installed.
+fn through_durable_streams(readers: usize) -> Option<Delays> {
+    let server = peers::durable_streams()?;
     client().put(format!("{}/live", server.url)).header("content-type", "text/plain").expect(201);
     let write = |object: &str| request("POST /live", "content-type: text/plain\r\n", object);
     let read = request("GET /live?offset=now&live=sse", "", "");
-    write_to_read_delays(readers, &server.url, &read, &server.url, write)
+    Some(write_to_read_delays(readers, &server.url, &read, &server.url, write))
 }
 
 /// The `delays` part. With one reader, the baseline is a [`bare_hop`] through Kafka. With 1,000
@@ -83,25 +84,30 @@ pub fn single_broker(broker: &Broker) {
             one.percentile_ms(50),
             one.percentile_ms(95),
             many.percentile_ms(50),
-            peer.percentile_ms(50),
+            peer.map_or(f64::NAN, |peer| peer.percentile_ms(50)),
         ]
     });
     print_comparison("ms from POST to stream, median", median, "a bare hop", hop);
     print_comparison("ms from POST to stream, p95", p95, "a bare hop's median", hop);
-    print_comparison(
+    peers::print_against_durable_streams(
         "ms to the last of 1,000, less the hop",
         last_reader - hop,
-        "Durable Streams",
         durable_streams,
     );
 }
 
 /// The `replicated` part, which starts three brokers instead of using the shared one. It measures
-/// the delays when idle, and then while 8 connections send single writes continuously.
+/// the delays when idle, against a [`bare_hop`] on the same brokers, and then while 8 connections send
+/// single writes continuously.
 pub fn replicated(_: &Broker) {
     let brokers = Broker::cluster(3);
     let deployment = Deployment::start(&brokers);
-    println!("three brokers    {}", through_scrollgate(&deployment, 1));
+    let [hop, median] = median_of_runs(|_| {
+        let hop = bare_hop::measure(&Kafka::at(brokers.address()));
+        [hop, through_scrollgate(&deployment, 1)].map(|delays| delays.percentile_ms(50))
+    });
+    print_comparison("ms from POST to stream, three brokers, median", median, "a bare hop", hop)
+        .target_at_most(1.3);
     thread::scope(|scope| {
         let measurement = scope.spawn(|| through_scrollgate(&deployment, 1));
         // Once the measurement has finished, the remaining ids are skipped.

@@ -3,12 +3,15 @@
 use std::{
     ops::Range,
     process::Command,
-    sync::atomic::{AtomicU32, Ordering::Relaxed},
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
     thread,
 };
 
 use reqwest::Method;
-use scrollgate_harness::{Broker, Call, Kafka, Node};
+use scrollgate_harness::{Broker, Call, Kafka, Node, eventually};
 use serde_json::json;
 
 pub const LANES: u32 = 12;
@@ -25,8 +28,8 @@ pub const NEIGHBOUR_TENANT: &str = "neighbour-14";
 /// One worker and one gateway on Kafka, with their own topics and a collection named `things`.
 pub struct Deployment {
     pub kafka: Kafka,
-    pub worker: Node,
-    pub gateway: Node,
+    pub worker: Arc<Node>,
+    pub gateway: Arc<Node>,
 }
 
 /// Starts a node and waits until it is ready. The node uses the embedded log unless `configure`
@@ -51,7 +54,15 @@ impl Deployment {
         let [worker, gateway] =
             ["ingest", "gateway"].map(|role| start_node(|serve| kafka.configure(serve, role)));
         gateway.put_collection("things", json!({}));
-        Self { kafka, worker, gateway }
+        Self { kafka, worker: worker.into(), gateway: gateway.into() }
+    }
+
+    /// Starts a deployment whose worker and gateway are the same process.
+    pub fn in_one_process(broker: &Broker) -> Self {
+        let kafka = Kafka::at(broker.address());
+        let node = Arc::new(start_node(|serve| kafka.configure(serve, "ingest,gateway")));
+        node.put_collection("things", json!({}));
+        Self { kafka, worker: Arc::clone(&node), gateway: node }
     }
 
     /// Calls [`write_batches`] with this deployment's worker and gateway.
@@ -72,12 +83,19 @@ pub fn write_batches(
         |id| format!(r#"{{"tenant":"{}","version":1,"object":{}}}"#, tenant_of(id), object(id));
     in_parallel(BATCH_WRITERS, batches, |batch| {
         let body: String = batch_ids(batch).map(|id| line(id) + "\n").collect();
-        assert_eq!(
-            worker.ingest("collection=things", body).expect(200).json()["applied"],
-            BATCH_SIZE
-        );
+        post_batch(worker, &body);
     });
     wait_until_caught_up(gateway);
+}
+
+/// Sends a batch, and asserts that all of its changes are applied. It is sent again after a 429, which
+/// means that nothing was written.
+pub fn post_batch(worker: &Node, body: &str) {
+    let reply = eventually("a batch to be accepted", || {
+        let reply = worker.ingest("collection=things", body.to_owned()).reply();
+        (reply.status != 429).then_some(reply)
+    });
+    assert_eq!(reply.json()["applied"], BATCH_SIZE, "{}", reply.text());
 }
 
 /// Returns the ids of the objects in a batch.

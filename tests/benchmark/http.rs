@@ -1,10 +1,7 @@
 //! A minimal HTTP/1.1 client and load generator. It runs on the same cores as the servers, so the
 //! overhead of a full client would hide the differences between them.
 
-use std::{
-    cell::Cell,
-    time::{Duration, Instant},
-};
+use std::{cell::Cell, time::Instant};
 
 use futures_util::future::join_all;
 use scrollgate_harness::TEST_TIMEOUT;
@@ -13,6 +10,8 @@ use tokio::{
     net::TcpStream,
     time::timeout,
 };
+
+use crate::measure::load_duration;
 
 /// Returns the text of a request. Each line in `headers` must end with CRLF.
 pub fn request(method_and_path: &str, headers: &str, body: &str) -> String {
@@ -110,19 +109,19 @@ pub fn block_on<T>(job: impl Future<Output = T>) -> T {
     runtime().block_on(job)
 }
 
-/// Opens `connections` connections, and runs `call` in a loop on each of them for 3 s. Returns the
-/// total number of calls per second. Each call receives a unique number, counting from 0.
+/// Opens `connections` connections, and runs `call` in a loop on each of them for [`load_duration`].
+/// Returns the total number of calls per second. Each call receives a unique number, counting from 0.
 pub fn calls_per_second(
     url: &str,
     connections: usize,
     call: impl AsyncFn(&mut Connection, usize),
 ) -> f64 {
-    const DURATION: Duration = Duration::from_secs(3);
+    let duration = load_duration();
     let calls = Cell::new(0);
     let started = Instant::now();
     block_on(join_all((0..connections).map(async |_| {
         let mut connection = Connection::open(url).await;
-        while started.elapsed() < DURATION {
+        while started.elapsed() < duration {
             let number = calls.get();
             calls.set(number + 1);
             call(&mut connection, number).await;

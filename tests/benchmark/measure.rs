@@ -1,32 +1,62 @@
 //! Helpers that take measurements and print the results.
 
 use std::{
-    array, fmt, fs, thread,
+    array, env, fmt, fs, thread,
     time::{Duration, Instant},
 };
 
+/// Returns whether `BENCH_SHORT` asks for a quick, less accurate run.
+pub fn is_short() -> bool {
+    env::var_os("BENCH_SHORT").is_some_and(|value| !value.is_empty() && value != "0")
+}
+
+/// Returns how long a load generator runs for one measurement.
+pub fn load_duration() -> Duration {
+    Duration::from_secs(if is_short() { 2 } else { 3 })
+}
+
 /// Calls `run` four times, with the number of the run, and returns the median of each of its `N`
-/// results over the last three. The first run is a warm-up for the broker's JIT compiler.
+/// results over the last three. The first run is a warm-up for the broker's JIT compiler. A
+/// [short](is_short) benchmark has only one run after the warm-up.
 ///
 /// Each run should measure all sides of a comparison, so that changes in the host's load affect
 /// them equally.
 pub fn median_of_runs<const N: usize>(run: impl FnMut(usize) -> [f64; N]) -> [f64; N] {
-    let [_warm_up, runs @ ..]: [_; 4] = array::from_fn(run);
+    let runs = Vec::from_iter((0..if is_short() { 2 } else { 4 }).map(run)).split_off(1);
     array::from_fn(|index| {
-        let mut values = runs.map(|run| run[index]);
+        let mut values = Vec::from_iter(runs.iter().map(|run| run[index]));
         values.sort_by(f64::total_cmp);
-        values[1]
+        values[values.len() / 2]
     })
 }
 
-/// Prints a result, and its ratio to a baseline.
-pub fn print_comparison(label: &str, value: f64, baseline_name: &str, baseline: f64) {
-    let ratio = value / baseline;
-    println!("{label:<48}{value:>12.1} = {ratio:.2} × {baseline_name} ({baseline:.1})");
+/// The result or ratio that has just been printed, to which a target can be added.
+pub struct Figure(f64);
+
+impl Figure {
+    pub fn target_at_least(self, target: f64) {
+        print_target("at least", target, self.0 >= target);
+    }
+
+    pub fn target_at_most(self, target: f64) {
+        print_target("at most", target, self.0 <= target);
+    }
 }
 
-pub fn print_result(label: &str, value: f64) {
+fn print_target(bound: &str, target: f64, is_met: bool) {
+    println!("{:>60} {bound} {target}: {}", "target", if is_met { "met" } else { "MISSED" });
+}
+
+/// Prints a result, and its ratio to a baseline.
+pub fn print_comparison(label: &str, value: f64, baseline_name: &str, baseline: f64) -> Figure {
+    let ratio = value / baseline;
+    println!("{label:<48}{value:>12.1} = {ratio:.2} × {baseline_name} ({baseline:.1})");
+    Figure(ratio)
+}
+
+pub fn print_result(label: &str, value: f64) -> Figure {
     println!("{label:<48}{value:>12.1}");
+    Figure(value)
 }
 
 /// Runs `job`, and returns how many seconds it took.

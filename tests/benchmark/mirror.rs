@@ -1,19 +1,23 @@
-//! The cost of copying a million objects into SQLite with `scrollgate mirror`, and of finding wrong
-//! rows in that copy with `scrollgate verify`. The `crowd` part runs this measurement.
+//! The `mirror` part: the cost of copying a million objects into SQLite with `scrollgate mirror`, against
+//! `sqlite3 .import`, and of finding wrong rows in that copy with `scrollgate verify`.
 
 use std::{
     fs,
     io::{self, Read, Write},
     net::{Shutdown, TcpListener, TcpStream},
+    process::Command,
     sync::atomic::{AtomicUsize, Ordering::Relaxed},
     thread,
     time::Instant,
 };
 
-use scrollgate_harness::{Database, Node, Process, scrollgate};
+use scrollgate_harness::{Broker, Database, Node, Process, scrollgate};
 use serde_json::Value;
 
-use crate::deployment::BULK_TENANT;
+use crate::{
+    deployment::{BATCH_SIZE, BULK_TENANT, Deployment},
+    measure::{elapsed_seconds, print_comparison},
+};
 
 /// The number of bytes that the relay has forwarded, in both directions together.
 static RELAYED_BYTES: AtomicUsize = AtomicUsize::new(0);
@@ -52,9 +56,32 @@ fn peak_memory_mib(process: &Process) -> Option<u64> {
     Some(kib.parse::<u64>().ok()? / 1024)
 }
 
-/// Runs both commands and prints their results. The backfill of the `crowd` part must already have
-/// loaded a million objects for [`BULK_TENANT`].
-pub fn measure(gateway: &Node) {
+/// Returns how long `sqlite3 .import` takes to load the mirror's rows into a table with the same columns
+/// and key. It has SQLite's default settings, and reads a file in the order of the mirror's table.
+fn import_seconds(database: &Database) -> f64 {
+    let directory = tempfile::tempdir().unwrap();
+    let sqlite3 = |arguments: &[&str]| {
+        let mut command = Command::new("sqlite3");
+        Process::run(command.current_dir(&directory).args(arguments)).success()
+    };
+    // The ASCII format separates values with control characters, so it needs no quoting.
+    let copy = database.target().replacen("sqlite:", "", 1);
+    sqlite3(&[&copy, ".mode ascii", ".once rows", "SELECT id, object FROM things"]);
+    fs::File::open(directory.path().join("rows")).unwrap().sync_all().unwrap();
+    let create = "CREATE TABLE things (id TEXT NOT NULL PRIMARY KEY, object TEXT NOT NULL)";
+    let seconds =
+        elapsed_seconds(|| _ = sqlite3(&["imported.db", create, ".import --ascii rows things"]));
+    assert_eq!(sqlite3(&["imported.db", "SELECT count(*) FROM things"]).trim(), "1000000");
+    seconds
+}
+
+/// Loads a million objects for [`BULK_TENANT`], runs both commands, and prints their results.
+pub fn run(broker: &Broker) {
+    let deployment = Deployment::in_one_process(broker);
+    deployment.write_batches(0..1_000_000 / BATCH_SIZE, |_| BULK_TENANT.into());
+    let gateway = &deployment.gateway;
+    // Otherwise the copy's syncs would wait for the load to reach the disk.
+    Process::run(&mut Command::new("sync")).success();
     let url = start_relay(gateway) + "/feed/things";
     let key = gateway.new_key(BULK_TENANT);
     let database = Database::sqlite();
@@ -75,6 +102,9 @@ pub fn measure(gateway: &Node) {
         mirror_bytes / 1e6
     );
     drop(mirror);
+    let import_rate = 1e6 / import_seconds(&database);
+    print_comparison("rows/s into SQLite", 1e6 / seconds, "sqlite3 .import", import_rate)
+        .target_at_least(0.5);
 
     // Corrupt 10 rows. In `LIKE`, the second `_` matches any digit in the hundred-thousands place.
     database.query("UPDATE things SET object = '{}' WHERE id LIKE 'cus_00_12345'");

@@ -9,10 +9,10 @@ use scrollgate_harness::{Broker, Call, Node, client};
 use serde_json::json;
 
 use crate::{
-    deployment::{BATCH_SIZE, Deployment},
+    deployment::{BATCH_SIZE, Deployment, batch_ids},
     http::{bearer_header, calls_per_second, request},
     measure::{median_of_runs, print_comparison},
-    peers,
+    peers, wrk,
 };
 
 pub const TENANTS: u32 = 100;
@@ -91,9 +91,15 @@ pub fn replay(url: &str, connections: usize, exchanges: &[Exchange]) -> f64 {
     })
 }
 
+/// Does the same as [`replay`] with wrk, which checks only the status of each response.
+fn replay_with_wrk(url: &str, connections: usize, exchanges: &[Exchange]) -> f64 {
+    let requests: Vec<_> = exchanges.iter().map(|exchange| &*exchange.request).collect();
+    wrk::requests_per_second(url, connections, &requests)
+}
+
 /// The `reads` part.
 pub fn pages_and_polls(broker: &Broker) {
-    let deployment = Deployment::start(broker);
+    let deployment = Deployment::in_one_process(broker);
     let gateway = &deployment.gateway;
     let url = gateway.public_url();
     deployment
@@ -107,26 +113,38 @@ pub fn pages_and_polls(broker: &Broker) {
     let save = |name: &str, text: &str| fs::write(nginx.directory.path().join(name), text).unwrap();
     let nginx_pages = copy_to_peer(&pages, "page", save);
     let nginx_polls = copy_to_peer(&polls, "poll", save);
-    let durable_streams_pages = copy_to_peer(&pages, "page", |name, text| {
-        let put = client().put(format!("{}/{name}", durable_streams.url));
-        put.header("content-type", "text/plain").body(text.to_owned()).expect(201);
+    let durable_streams = durable_streams.map(|server| {
+        let pages = copy_to_peer(&pages, "page", |name, text| {
+            let put = client().put(format!("{}/{name}", server.url));
+            put.header("content-type", "text/plain").body(text.to_owned()).expect(201);
+        });
+        (server, pages)
     });
 
     let [gateway_rate, nginx_rate, durable_streams_rate, account_rate] = median_of_runs(|_| {
         [
             replay(&url, 16, &pages),
             replay(&nginx.url, 16, &nginx_pages),
-            replay(&durable_streams.url, 16, &durable_streams_pages),
+            durable_streams.as_ref().map_or(f64::NAN, |(peer, pages)| replay(&peer.url, 16, pages)),
             replay(&url, 16, &account_pages),
         ]
     });
-    print_comparison("pages/s", gateway_rate, "nginx", nginx_rate);
-    print_comparison("pages/s", gateway_rate, "Durable Streams", durable_streams_rate);
-    print_comparison("pages/s of the whole account", account_rate, "one feed", gateway_rate);
+    print_comparison("pages/s", gateway_rate, "nginx", nginx_rate).target_at_least(0.8);
+    peers::print_against_durable_streams("pages/s", gateway_rate, durable_streams_rate);
+    print_comparison("pages/s of the whole account", account_rate, "one feed", gateway_rate)
+        .target_at_least(0.5);
 
-    let [gateway_rate, nginx_rate] =
-        median_of_runs(|_| [replay(&url, 256, &polls), replay(&nginx.url, 256, &nginx_polls)]);
+    let [gateway_rate, nginx_rate, gateway_wrk_rate, nginx_wrk_rate] = median_of_runs(|_| {
+        [
+            replay(&url, 256, &polls),
+            replay(&nginx.url, 256, &nginx_polls),
+            replay_with_wrk(&url, 256, &polls),
+            replay_with_wrk(&nginx.url, 256, &nginx_polls),
+        ]
+    });
     print_comparison("empty polls/s", gateway_rate, "nginx", nginx_rate);
+    print_comparison("empty polls/s under wrk", gateway_wrk_rate, "nginx", nginx_wrk_rate)
+        .target_at_least(0.7);
 }
 
 /// Starts a deployment in which every tenant has one object in each of `collections` collections.
@@ -147,7 +165,24 @@ fn prepare_account_polls(broker: &Broker, collections: u32) -> (Deployment, Vec<
     (deployment, polls)
 }
 
-/// The `accounts` part: compares empty polls of accounts with 25 collections and with one.
+/// Gives a new tenant one object that has been written `updates` times. Returns its account's bootstrap.
+fn prepare_bootstrap(Deployment { worker, gateway, .. }: &Deployment, updates: u32) -> Exchange {
+    let tenant = format!("updated-{updates}");
+    for batch in 0..updates / BATCH_SIZE {
+        let objects = batch_ids(batch).map(|update| json!({ "id": 1, "update": update }));
+        let body = json!(objects.collect::<Vec<_>>()).to_string();
+        let query = format!("collection=things&format=objects&tenant={tenant}");
+        assert_eq!(worker.ingest(&query, body).expect(200).json()["applied"], BATCH_SIZE);
+    }
+    let key = gateway.new_key(&tenant);
+    let page = gateway.feed(&key, "/_all").expect(200);
+    assert_eq!(page.lines().len(), 2);
+    let request = request("GET /feed/_all", &bearer_header(&key), "");
+    Exchange { request, response: page.text().into() }
+}
+
+/// The `accounts` part: compares empty polls of accounts with 25 collections and with one, and the
+/// bootstraps of one object after 100,000 updates and after 10,000.
 pub fn accounts(broker: &Broker) {
     let setups = [1, 25].map(|collections| prepare_account_polls(broker, collections));
     let [with_one, with_many] = median_of_runs(|_| {
@@ -155,5 +190,14 @@ pub fn accounts(broker: &Broker) {
             .each_ref()
             .map(|(deployment, polls)| replay(&deployment.gateway.public_url(), 256, polls))
     });
-    print_comparison("empty polls/s of 25 collections", with_many, "of one", with_one);
+    print_comparison("empty polls/s of 25 collections", with_many, "of one", with_one)
+        .target_at_least(0.9);
+
+    let [(deployment, _), _] = &setups;
+    let bootstraps = [10_000, 100_000].map(|updates| [prepare_bootstrap(deployment, updates)]);
+    let url = deployment.gateway.public_url();
+    let [after_few, after_many] =
+        median_of_runs(|_| bootstraps.each_ref().map(|bootstrap| 1e3 / replay(&url, 1, bootstrap)));
+    print_comparison("ms for a bootstrap after 100,000 updates", after_many, "10,000", after_few)
+        .target_at_most(1.2);
 }

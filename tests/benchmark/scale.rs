@@ -1,7 +1,13 @@
 //! The `streams`, `growth` and `large` parts: how memory, CPU usage and latency change with the
 //! number of open streams and of stored objects.
 
-use std::{env, fs, os::unix::fs::MetadataExt, path::Path, thread, time::Duration};
+use std::{
+    env, fs,
+    os::unix::fs::MetadataExt,
+    path::Path,
+    thread,
+    time::{Duration, Instant},
+};
 
 use futures_util::future::join_all;
 use rdkafka::{
@@ -17,7 +23,8 @@ use crate::{
     },
     http::{Connection, bearer_header, block_on, calls_per_second, request},
     measure::{
-        cpu_percent, elapsed_seconds, heap_bytes, median_of_runs, print_comparison, print_result,
+        Delays, cpu_percent, elapsed_seconds, heap_bytes, is_short, median_of_runs,
+        print_comparison, print_result,
     },
 };
 
@@ -25,7 +32,7 @@ use crate::{
 /// stream, and compares the broker's CPU usage with its usage when only one stream is open.
 pub fn streams(broker: &Broker) {
     const STREAMS: usize = 10_000;
-    let Deployment { worker, gateway, .. } = Deployment::start(broker);
+    let Deployment { worker, gateway, .. } = Deployment::in_one_process(broker);
     let keys: Vec<_> =
         (0..1_000).step_by(5).map(|tenant| gateway.new_key(&tenant.to_string())).collect();
     let open = async |key: &String| {
@@ -56,7 +63,7 @@ pub fn streams(broker: &Broker) {
         let bytes_per_stream = (heap_bytes(gateway.id()) - heap_before) / STREAMS as f64;
         [bytes_per_stream, broker_cpu(), with_one]
     });
-    print_result("bytes of heap for each idle stream", bytes_per_stream);
+    print_result("bytes of heap for each idle stream", bytes_per_stream).target_at_most(8_000.0);
     print_comparison(
         "the broker's % of a core, with 10,000 streams",
         with_all,
@@ -151,27 +158,44 @@ fn disk_usage(path: &Path) -> u64 {
 }
 
 /// The `large` part: loads 10 million objects for 100,000 tenants, and bootstraps random tenants.
+/// Another tenant polls during the load. A short run loads 2 million.
 ///
 /// If `BENCH_CGROUP` names the directory of a control group, the gateway is moved into that group.
 /// A memory limit on the group then keeps most of the view out of the page cache.
 pub fn large(broker: &Broker) {
-    const TENANTS: usize = 100_000;
+    let tenants: u32 = if is_short() { 20_000 } else { 100_000 };
     let deployment = Deployment::start(broker);
     let Deployment { worker, gateway, .. } = &deployment;
     match env::var("BENCH_CGROUP") {
         Ok(group) => fs::write(group + "/cgroup.procs", gateway.id().to_string()).unwrap(),
         Err(_) => println!("BENCH_CGROUP is not set, so the gateway's memory has no cap"),
     }
-    let load_seconds =
-        elapsed_seconds(|| deployment.write_batches(0..10_000, |id| (id / 100).to_string()));
-    print_result("changes/s, up to 10 million", 1e7 / load_seconds);
+    let batches = tenants * 100 / BATCH_SIZE;
+    let key = gateway.new_key(NEIGHBOUR_TENANT);
+    let (mut polls, mut refused) = (Vec::new(), 0);
+    let load_seconds = elapsed_seconds(|| {
+        thread::scope(|scope| {
+            let load =
+                scope.spawn(|| deployment.write_batches(0..batches, |id| (id / 100).to_string()));
+            while !load.is_finished() {
+                let started = Instant::now();
+                refused += u32::from(gateway.feed(&key, "/things").reply().status != 200);
+                polls.push(started.elapsed());
+                thread::sleep(Duration::from_millis(100));
+            }
+        });
+    });
+    let objects = f64::from(batches * BATCH_SIZE);
+    print_result(&format!("changes/s, up to {} million", objects / 1e6), objects / load_seconds);
+    println!("{:<48}{}", "another tenant's polls meanwhile", Delays::new(polls));
+    print_result("of those polls, refused", refused.into()).target_at_most(0.0);
     print_result("MB of the gateway's view", disk_usage(&gateway.data_dir()) as f64 / 1e6);
     print_result("MB of the gateway's heap", heap_bytes(gateway.id()) / 1e6);
     print_result("MB of the worker's heap", heap_bytes(worker.id()) / 1e6);
     let [bootstraps] = median_of_runs(|_| {
         [calls_per_second(&gateway.private_url(), 16, async |connection, _| {
             let target =
-                format!("GET /admin/tenants/{}/feed/things", rand::random_range(0..TENANTS));
+                format!("GET /admin/tenants/{}/feed/things", rand::random_range(0..tenants));
             assert_checkpoint_count(
                 connection.call(&request(&target, &bearer_header(ADMIN_TOKEN), "")).await,
                 100,

@@ -23,6 +23,9 @@ pub const ACCOUNT: &str = "_all";
 /// `begun` or a `done` field. These upserts have no version and always change the object, so they
 /// are always applied. The ledger therefore shows in which order the requests were decided, and how
 /// many times.
+///
+/// For a tenant that writes only with versions, the first marker's id is this one plus the request's
+/// number. It is applied once, so it shows the order, but not whether a request was decided twice.
 pub const MARKER_ID: &str = "mark";
 
 /// One upsert or delete, as a writer sent it.

@@ -71,6 +71,7 @@
 //! | stand in for a hint receiver or a third-party API | [`Mock`] |
 //! | query the database that `scrollgate mirror` writes | [`Database`] |
 //! | restart PostgreSQL, or put a pooler in front of it | [`PostgresServer`], [`PgBouncer`] |
+//! | keep snapshots in a real S3 server | [`S3Server`] |
 //! | run Chromium, Firefox, nginx or a Kubernetes API server | [`Browser`], [`ExternalServer`], [`Kubernetes`] |
 //!
 //! # Threads and invariants
@@ -98,6 +99,7 @@ mod process;
 mod proxy;
 mod release;
 mod replica;
+mod s3_server;
 mod secured_broker;
 
 use std::{
@@ -122,6 +124,7 @@ pub use process::{Process, ProcessOutput, heap, peak_heap, scrollgate, send_sign
 pub use proxy::{NetworkFault, Proxy};
 pub use release::Release;
 pub use replica::{Replica, checksum, digest};
+pub use s3_server::{S3Server, remove_cloud_variables, use_s3_endpoint};
 pub use secured_broker::{PASSWORD, SecuredBroker};
 
 /// The timeout for requests and waits. It is long enough for a heavily loaded machine, and no test

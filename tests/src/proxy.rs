@@ -36,6 +36,8 @@ pub enum NetworkFault {
     Stall,
     /// Delays each request and response by a random time of up to 400 ms.
     Delay,
+    /// Delivers the responses of each connection at this many bytes a second.
+    Bandwidth(u32),
     /// Holds the first request of every transaction (`AddPartitionsToTxn`) until the fault ends.
     HeldTransactions,
     /// Delays every commit (`EndTxn`) by 900 ms, which is long enough that the client could have
@@ -271,11 +273,14 @@ impl Faults {
             loop {
                 let mut response = read_frame(&mut responses).await?;
                 self.report_markers_written(&mut response, std::mem::take(&mut redirected.lock()));
-                if self.apply_connection_fault(&client_name).await?
-                    == Some(NetworkFault::LostResponses)
-                    && rand::random_bool(0.05)
-                {
-                    return io::Result::Ok(None);
+                match self.apply_connection_fault(&client_name).await? {
+                    Some(NetworkFault::LostResponses) if rand::random_bool(0.05) => {
+                        return io::Result::Ok(None);
+                    }
+                    Some(NetworkFault::Bandwidth(bytes_per_second)) => {
+                        sleep(Duration::from_secs(response.len() as u64) / bytes_per_second).await;
+                    }
+                    _ => {}
                 }
                 to_client.write_all(&response).await?;
             }

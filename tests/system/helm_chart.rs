@@ -38,6 +38,17 @@ fn the_chart_passes_lint_and_rejects_invalid_values() {
     {
         assert_mentions(&config, line);
     }
+    let snapshots = "snapshots.url=s3://bucket/feeds,snapshots.retention=2d,\
+                     snapshots.env.AWS_ALLOW_HTTP=true,snapshots.existingSecret=store";
+    let pods = render(&format!("{REQUIRED_VALUES},{snapshots}")).success();
+    for line in [
+        r#"{name: SCROLLGATE_SNAPSHOTS, value: "s3://bucket/feeds"}"#,
+        r#"{name: SCROLLGATE_SNAPSHOT_RETENTION, value: "2d"}"#,
+        r#"{name: AWS_ALLOW_HTTP, value: "true"}"#,
+        r#"secretRef: {name: "store"}"#,
+    ] {
+        assert_eq!(pods.matches(line).count(), 2, "{line} must be set for both roles");
+    }
     render("--set auth.existingSecret=tokens").failure("kafka.bootstrapServers");
     for (values, cause) in [
         ("auth.existingSecret=", "auth.existingSecret"),
@@ -53,6 +64,8 @@ fn the_chart_passes_lint_and_rejects_invalid_values() {
         ("terminationGracePeriodSeconds=20", "the drain"),
         ("gateway.shards=13", "kafka.lanes"),
         ("scrub.maxAge=soon", "maxAge"),
+        ("snapshots.interval=1h", "snapshots.url"),
+        ("snapshots.url=s3://key:secret@bucket", "url"),
         ("ingress.enabled=true", "ingress.host"),
         ("httpRoute.enabled=true", "parentRefs"),
         ("ingest.autoscaling.enabled=true,ingest.resources=null", "requests.cpu"),
@@ -166,8 +179,10 @@ fn the_chart_renders_operators_and_the_portals_settings() {
 
 #[test]
 #[ignore = "needs Helm; use tests/run"]
-fn the_chart_passes_on_the_consumer_retention() {
-    let manifests = render(&format!("{REQUIRED_VALUES},consumerRetention=0s")).success();
+fn the_chart_passes_on_the_consumer_retention_and_the_standby_delay() {
+    let values = format!("{REQUIRED_VALUES},consumerRetention=0s,standbyDelay=20m");
+    let manifests = render(&values).success();
+    assert_mentions(&manifests, r#"{name: SCROLLGATE_STANDBY_DELAY, value: "20m"}"#);
     assert_mentions(&manifests, r#"{name: SCROLLGATE_CONSUMER_RETENTION, value: "0s"}"#);
 }
 

@@ -43,7 +43,7 @@ fn create_documented_topics(kafka: &Kafka) {
         let words = row.split('`').skip(1).step_by(2).chain(["max.message.bytes=8388608"]);
         let settings: Vec<_> = words.clone().filter_map(|word| word.split_once('=')).collect();
         for topic in words.filter(|word| !word.contains('=')) {
-            let partitions = if ["control", "events"].contains(&topic) { 1 } else { 4 };
+            let partitions = if ["control", "events", "workers"].contains(&topic) { 1 } else { 4 };
             kafka.create(&topic.replace("COLLECTION", "users"), partitions, &settings);
         }
     }

@@ -1,11 +1,16 @@
 //! Following a feed live: long polls, streams and server-sent events.
 
 use std::{
-    fs, thread,
+    fs,
+    io::{BufRead, BufReader, Read, Write},
+    net::TcpStream,
+    thread,
     time::{Duration, Instant},
 };
 
-use scrollgate_harness::{Call, LineStream, Replica, wait_until};
+use scrollgate_harness::{
+    Call, LineStream, Node, Replica, Signal, TEST_TIMEOUT, assert_mentions, heap, wait_until,
+};
 use serde_json::{Value, json};
 
 use crate::acme::{Acme, field_values, upserts};
@@ -111,5 +116,91 @@ fn a_stalled_reader_uses_few_resources_and_does_not_block_other_readers() {
     replica.apply(&stalled.until_checkpoint());
     assert_eq!(replica.changes_read, u64::from(OBJECTS) + 300);
     drop((stalled, live));
+    wait_until("the streams to close", || acme.metric("scrollgate_streams") == 0.0);
+}
+
+/// Opens a connection, and sends a request for acme's `users` for each of `headers`, all in one write.
+fn send_requests(acme: &Acme, version: &str, headers: &[&str]) -> BufReader<TcpStream> {
+    let request = |header| {
+        let key = &acme.key;
+        format!("GET /feed/users HTTP/{version}\r\nauthorization: Bearer {key}\r\n{header}\r\n\r\n")
+    };
+    let mut socket = TcpStream::connect(acme.public_url().trim_start_matches("http://")).unwrap();
+    socket.set_read_timeout(Some(TEST_TIMEOUT)).unwrap();
+    socket.write_all(headers.iter().map(request).collect::<String>().as_bytes()).unwrap();
+    BufReader::new(socket)
+}
+
+fn read_headers(socket: &mut impl BufRead) -> String {
+    socket.lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect()
+}
+
+fn read_bytes(socket: &mut impl Read, length: usize) -> Vec<u8> {
+    let mut bytes = vec![0; length];
+    socket.read_exact(&mut bytes).unwrap();
+    bytes
+}
+
+fn read_chunk(socket: &mut impl BufRead) -> Vec<u8> {
+    let size = usize::from_str_radix(&socket.lines().next().unwrap().unwrap(), 16).unwrap();
+    read_bytes(socket, size + 2).strip_suffix(b"\r\n").unwrap().into()
+}
+
+#[test]
+fn a_stream_follows_the_earlier_responses_of_its_connection_and_ends_it_cleanly() {
+    let acme = Acme::embedded();
+    // The page is larger than the socket's buffers, so it is still being sent when the stream is requested.
+    acme.write(upserts(0..3, 1_000_000));
+    let page = acme.users("").expect(200).body;
+    let mut socket = send_requests(&acme, "1.1", &["host: a", "prefer: stream"]);
+    assert_mentions(&read_headers(&mut socket), &format!("content-length: {}", page.len()));
+    assert!(read_bytes(&mut socket, page.len()) == page);
+
+    let headers = read_headers(&mut socket);
+    assert_mentions(&headers, "transfer-encoding: chunked");
+    assert_mentions(&headers, "connection: close");
+    let mut streamed = Vec::new();
+    while streamed.len() < page.len() {
+        streamed.extend(read_chunk(&mut socket));
+    }
+    assert!(streamed == page);
+
+    acme.signal(Signal::SIGTERM);
+    // Heartbeats may come before the last chunk, which is empty.
+    while !read_chunk(&mut socket).is_empty() {}
+    assert_eq!(socket.read(&mut [0]).unwrap(), 0);
+}
+
+/// nginx uses this version for its upstream requests, unless it is told otherwise.
+#[test]
+fn a_stream_in_http_1_0_has_no_chunks() {
+    let acme = Acme::embedded();
+    acme.write(upserts(0..3, 0));
+    let page = acme.users("").expect(200).body;
+    let mut socket = send_requests(&acme, "1.0", &["prefer: stream"]);
+    assert!(!read_headers(&mut socket).contains("chunked"));
+    assert!(read_bytes(&mut socket, page.len()) == page);
+}
+
+#[test]
+fn an_idle_stream_takes_less_than_8_kb_of_heap() {
+    const STREAMS: usize = 2_000;
+    rlimit::increase_nofile_limit(u64::MAX).unwrap();
+    let settings =
+        [("SCROLLGATE_TENANT_REQUESTS_PER_SECOND", "0"), ("SCROLLGATE_TENANT_STREAMS", "0")];
+    let acme = Acme::on(Node::start(|serve| _ = serve.envs(settings)).ready());
+    let open = |_| {
+        let mut socket = send_requests(&acme, "1.1", &["prefer: stream"]);
+        read_headers(&mut socket);
+        assert!(read_chunk(&mut socket).ends_with(b"}\n"));
+        socket.into_inner()
+    };
+    let first: Vec<_> = (0..50).map(open).collect();
+    let before = heap(acme.id());
+    let streams: Vec<_> = (0..STREAMS).map(open).collect();
+    let bytes_per_stream = heap(acme.id()).saturating_sub(before) / STREAMS;
+    println!("each stream takes {bytes_per_stream} bytes");
+    assert!(bytes_per_stream < 8_000, "each stream takes {bytes_per_stream} bytes");
+    drop((first, streams));
     wait_until("the streams to close", || acme.metric("scrollgate_streams") == 0.0);
 }

@@ -73,8 +73,53 @@ pub struct Change {
     pub previously_erased: bool,
 }
 
+/// Returns the cursor and the event of a valid upsert, and `None` for any other line. Most lines are
+/// upserts, and this reads one in a single pass.
+fn parse_upsert(text: &str) -> Option<(String, Event)> {
+    // `flatten` cannot keep raw values, so this repeats the fields of `Change`.
+    #[derive(Deserialize)]
+    struct Upsert<'a> {
+        cursor: String,
+        operation: &'a str,
+        object: Box<RawValue>,
+        collection: Option<String>,
+        object_id: String,
+        sequence: u64,
+        time: String,
+        version: Option<String>,
+        origin: Option<String>,
+        meta: Option<Box<RawValue>>,
+        #[serde(default)]
+        erase: bool,
+        #[serde(default)]
+        previously_erased: bool,
+    }
+    let line: Upsert = serde_json::from_str(text).ok()?;
+    let change = Change {
+        collection: line.collection,
+        object_id: line.object_id,
+        sequence: line.sequence,
+        time: line.time,
+        version: line.version,
+        origin: line.origin,
+        meta: line.meta,
+        erase: line.erase,
+        previously_erased: line.previously_erased,
+    };
+    (line.operation == "upsert" && line.object.get() != "null")
+        .then_some((line.cursor, Event::Upsert { change, object: line.object }))
+}
+
 impl Line {
     pub(crate) fn parse(text: String) -> Result<Self, Error> {
+        match parse_upsert(&text) {
+            Some((cursor, event)) => Ok(Self { cursor, event, text }),
+            None => Self::parse_any(text),
+        }
+    }
+
+    /// Reads the line twice: first for its operation, and then for that operation's fields.
+    fn parse_any(text: String) -> Result<Self, Error> {
         #[derive(Deserialize)]
         struct RawLine {
             cursor: String,
@@ -125,6 +170,31 @@ impl Line {
             Event::Upsert { change, object } => Some((&change.object_id, Some(object.get()))),
             Event::Delete { change } => Some((&change.object_id, None)),
             _ => None,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_single_pass_for_upserts_agrees_with_the_general_parser() {
+        let required = r#""cursor":"c","object_id":"a\"b","sequence":3,"time":"t""#;
+        let optional = r#""collection":"users","version":"7","origin":"repair","meta":{"a":1.0},
+            "erase":true,"previously_erased":true,"new":[1]"#;
+        for (rest, is_upsert) in [
+            (r#""operation":"upsert","object":{"b": 1.50}"#.into(), true),
+            (format!(r#""operation":"upsert","object":{{}},{optional}"#), true),
+            (r#""operation":"upsert","object":null"#.into(), false),
+            (r#""operation":"upsert""#.into(), false),
+            (r#""operation":"delete","object":{}"#.into(), false),
+            (r#""operation":"merge","object":{}"#.into(), false),
+        ] {
+            let text = format!("{{{required},{rest}}}");
+            assert_eq!(parse_upsert(&text).is_some(), is_upsert, "{text}");
+            let [fast, general] = [Line::parse, Line::parse_any].map(|parse| parse(text.clone()));
+            assert_eq!(format!("{fast:?}"), format!("{general:?}"));
         }
     }
 }

@@ -1,6 +1,9 @@
 //! A node's copy of the control topic, and whether that copy can be trusted.
 
-use std::sync::{Arc, LazyLock};
+use std::{
+    sync::{Arc, LazyLock},
+    time::Instant,
+};
 
 use parking_lot::RwLock;
 use prometheus::{IntGauge, register_int_gauge};
@@ -13,6 +16,7 @@ use scrollgate_runtime::CoalescingQueue;
 use crate::{
     EndpointId,
     state::{ControlState, Recovery},
+    write_limit::{WriteLimit, WriteLimits},
 };
 
 pub static FORMAT_LEVEL: LazyLock<IntGauge> = LazyLock::new(|| {
@@ -44,6 +48,7 @@ pub struct ControlCopy {
     /// Whether the last check found a commit record of format level 2. That shows the level even if the
     /// control topic has lost its record of it.
     pub has_level_2_commit: bool,
+    pub write_limits: WriteLimits,
 }
 
 impl ControlCopy {
@@ -70,6 +75,16 @@ pub struct ControlSink {
 impl RecordSink for ControlSink {
     fn apply(&mut self, entries: Vec<Entry>) -> scrollgate_log::Result<()> {
         for entry in entries {
+            if entry.record.key == WriteLimit::KEY {
+                let mut copy = self.copy.write();
+                // Until the copy is complete, the node is reading old limits.
+                if copy.completeness == Completeness::Complete
+                    && let Some(limit) = entry.decode_or_skip(from_json_record)
+                {
+                    copy.write_limits.insert(limit, Instant::now());
+                }
+                continue;
+            }
             let endpoint_id = EndpointId::from_record_key(&entry.record.key);
             let state = &mut self.copy.write().state;
             if entry.record.value.is_none() {

@@ -12,6 +12,7 @@
 //! - [`PartnerKey`] is a key for a list of tenants.
 //! - [`PortalToken`] is a short-lived credential for the portal. It is signed, and not stored.
 //! - [`Endpoint`] is a URL to which a tenant's hints are sent.
+//! - [`WriteLimit`] is a lagging gateway's request to slow bulk writes down.
 //! - [`backup::ExportLine`] is the format in which an export contains these types.
 //!
 //! # Threads
@@ -46,6 +47,7 @@ mod portal;
 mod projection;
 mod schema;
 mod state;
+mod write_limit;
 
 use std::{sync::Arc, time::Duration};
 
@@ -71,6 +73,7 @@ pub use projection::{Projection, ProjectionName, Projector, StoredProjection, Vi
 pub use schema::SchemaMode;
 pub use scrollgate_schema::{MAX_SCHEMA_BYTES, Schema, Violation};
 use state::{ControlRecord, ControlState, key_record_key};
+pub use write_limit::WriteLimit;
 
 /// How often a change of settings is attempted while other nodes change the same collection.
 const MAX_PUT_ATTEMPTS: usize = 20;

@@ -12,7 +12,7 @@ use axum::{
     body::Bytes,
     extract::{Request, State},
     http::{
-        self,
+        self, HeaderMap, Uri,
         header::{CONNECTION, TRANSFER_ENCODING},
     },
     middleware::{Next, from_fn_with_state},
@@ -102,14 +102,23 @@ async fn forward(
 ) -> Result<Response, Problem> {
     let uri = request.uri().clone();
     let headers = request.headers().clone();
-    let mut response = next.run(request).await;
+    forward_if_marked(&gateway, &uri, &headers, next.run(request).await).await
+}
+
+/// Replaces a `response` that is marked with [`ForShard`] with that shard's response to the request.
+pub async fn forward_if_marked(
+    gateway: &Gateway,
+    uri: &Uri,
+    headers: &HeaderMap,
+    mut response: Response,
+) -> Result<Response, Problem> {
     let Some(ForShard { shard, tenant }) = response.extensions_mut().remove() else {
         return Ok(response);
     };
     METRICS.forwarded_requests.inc();
     let draining = gateway.draining.clone();
     let body = response.extensions_mut().remove().map(|ForwardedBody(body)| body);
-    let call = gateway.shards.send(shard, request_target(&uri), &headers, body);
+    let call = gateway.shards.send(shard, request_target(uri), headers, body);
     let upstream = draining.run_until_cancelled(call).await;
     let upstream =
         upstream.ok_or_else(|| Problem::retry_later("this gateway is shutting down"))??;

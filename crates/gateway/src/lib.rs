@@ -11,7 +11,7 @@
 //!
 //! # Tasks
 //!
-//! Handlers run on tokio's async workers, and move long reads of the view to blocking threads.
+//! Handlers run on tokio's async workers, and move slow reads of the view to blocking threads.
 //! [`Gateway::start`] also starts the hint senders, the indexers of rejects and events and, if they
 //! are configured, the periodic JWKS refresh and the clean-up of the rate limiter. A stream or long
 //! poll whose credential the forward endpoint accepted has a task that revalidates it.
@@ -43,10 +43,12 @@ mod time_index;
 
 use std::{
     path::PathBuf,
+    pin::pin,
     sync::{Arc, LazyLock},
     time::Duration,
 };
 
+use futures_util::FutureExt;
 use ipnet::IpNet;
 use scrollgate_control::{Catalog, Collection, Control};
 use scrollgate_hints::Hints;
@@ -54,6 +56,7 @@ use scrollgate_log::{Error, NotCaughtUp, REJECTS_RETENTION, ReadBarrier, Topic};
 use scrollgate_protocol::Tenant;
 use scrollgate_runtime::TaskGroup;
 use scrollgate_services::Services;
+use scrollgate_snapshots::Snapshots;
 use scrollgate_view::View;
 use scrollgate_web::{Code, Problem};
 use tokio_util::sync::CancellationToken;
@@ -63,6 +66,7 @@ pub use crate::{
     access::AuthSettings,
     admin::{routes as admin_routes, with_tenant_alias},
     console::{console_routes, portal_page_routes},
+    feed::{DIRECT_ROUTE, NO_BUFFERING, is_direct_read, read_directly},
     forwarding::Relayed,
     portal::{PortalSettings, PublicUrl},
     shards::{FORWARDED_PATH_PREFIX, ShardSettings},
@@ -97,6 +101,8 @@ pub struct GatewaySettings {
     pub consumer_retention: Duration,
     pub public_url: PublicUrl,
     pub portal: PortalSettings,
+    /// `None` if snapshots are turned off.
+    pub snapshots: Option<Arc<Snapshots>>,
 }
 
 /// The state that all of a gateway's routes share.
@@ -111,8 +117,10 @@ pub struct Gateway {
     consumers: Option<Arc<ConsumerTracker>>,
     rejects: TimeIndex,
     events: TimeIndex,
+    lane_copies: admin::LaneCopies,
     public_url: PublicUrl,
     portal: PortalSettings,
+    snapshots: Option<Arc<Snapshots>>,
     shards: Shards,
     /// Cancelled when the node begins to shut down.
     draining: CancellationToken,
@@ -167,12 +175,14 @@ impl Gateway {
                 &settings.events_directory,
                 tasks,
             )?,
+            lane_copies: admin::LaneCopies::new(&log, tasks),
             authenticator: Authenticator::start(&control, settings.auth, tasks)
                 .map_err(|error| Error::unavailable("set up TLS", error))?,
             shards: Shards::new(settings.shards)
                 .map_err(|error| Error::unavailable("set up TLS", error))?,
             public_url: settings.public_url,
             portal: settings.portal,
+            snapshots: settings.snapshots,
             services: services.clone(),
             control,
             view,
@@ -196,16 +206,22 @@ impl Gateway {
             return Ok(found);
         }
         // The collection, or its projection, may just have been created on another node.
-        self.control.catch_up().await?;
+        Box::pin(self.control.catch_up()).await?;
         find(&*self.control.complete_catalog()?).ok_or_else(collection_not_found)
     }
 
     /// Waits until this node has caught up with the tenant's lane and with the control topic. The
     /// control topic is needed because a collection may just have been removed or set to loading.
     async fn catch_up(&self, tenant: &Tenant, barrier: ReadBarrier) -> Result<(), NotCaughtUp> {
-        let lane = self.view.catch_up(self.view.lane_of(tenant), barrier);
-        tokio::try_join!(self.control.catch_up(), lane)?;
-        Ok(())
+        // One request to Kafka usually answers both barriers, and a join would wake the task for each. So
+        // this only queues the query for the control topic, and takes its answer after the lane's.
+        let mut control = pin!(self.control.catch_up());
+        let immediate_result = control.as_mut().now_or_never();
+        self.view.catch_up(self.view.lane_of(tenant), barrier).await?;
+        match immediate_result {
+            Some(result) => result,
+            None => control.await,
+        }
     }
 
     /// Waits until this node has caught up with every lane of its shard and with the control topic.

@@ -82,7 +82,7 @@ impl FailureReporter {
         let mut last_logged_at = self.last_logged_at.lock();
         if last_logged_at.is_none_or(|at| at.elapsed() > FAILURE_LOG_INTERVAL) {
             *last_logged_at = Some(Instant::now());
-            tracing::warn!("{}: {cause}", self.log_prefix);
+            scrollgate_web::in_request_span(|| tracing::warn!("{}: {cause}", self.log_prefix));
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Runs a writer thread for each lane that the consumer group assigns to this worker.
+//! Runs a writer thread for each lane that [`placement`](crate::placement) assigns to this worker.
 //!
 //! # When a writer loses its lane
 //!
@@ -31,13 +31,14 @@ use std::{
 
 use backon::{BackoffBuilder, ExponentialBuilder};
 use parking_lot::Mutex;
-use scrollgate_log::{ConsumerGroup, Lane};
+use scrollgate_log::{Assignment, Lane};
 use scrollgate_runtime::{Classify, TaskGroup};
 use scrollgate_services::Services;
 
 use crate::{
+    direct::DirectWrites,
     metrics::METRICS,
-    writer::{Writer, WriterError, hanging},
+    writer::{TransactionLimiter, Writer, WriterError, hanging},
 };
 
 /// The delays between takeovers of a lane whose writer keeps failing.
@@ -66,18 +67,31 @@ struct WriterThread {
     health: Arc<Mutex<WriterHealth>>,
 }
 
-/// Starts and stops writer threads as the consumer group's assignment changes.
-#[derive(Default)]
+/// Starts and stops writer threads as the assignment changes.
 pub struct LaneSupervisor {
-    /// The thread of each assigned lane. `None` until this worker has joined the consumer group.
+    assignment: Assignment,
+    /// The thread of each assigned lane. `None` until the first assignment.
     writers: Mutex<Option<BTreeMap<Lane, WriterThread>>>,
     /// Set once [`Self::check_ready`] has found no writer still starting, and never cleared.
     has_started: AtomicBool,
+    limiter: Arc<TransactionLimiter>,
+    pub direct: Arc<DirectWrites>,
 }
 
 impl LaneSupervisor {
-    pub fn start(services: Services, tasks: &TaskGroup) -> Arc<Self> {
-        let supervisor = Arc::<Self>::default();
+    pub fn start(
+        services: Services,
+        assignment: Assignment,
+        direct: Arc<DirectWrites>,
+        tasks: &TaskGroup,
+    ) -> Arc<Self> {
+        let supervisor = Arc::new(Self {
+            assignment,
+            writers: Mutex::default(),
+            has_started: AtomicBool::new(false),
+            limiter: Arc::default(),
+            direct,
+        });
         let this = Arc::clone(&supervisor);
         tasks.spawn_thread("lanes", move |tasks| this.follow_assignment(&services, tasks));
         supervisor
@@ -88,12 +102,7 @@ impl LaneSupervisor {
         services: &Services,
         tasks: &TaskGroup,
     ) -> scrollgate_log::Result<()> {
-        // Join the group only once the view has caught up. A writer cannot work without the view, so
-        // joining earlier would take lanes away from workers that are able to write them.
-        for lane in 0..services.log.lanes() {
-            tasks.block_on(wait_for_initial_catch_up(services, lane));
-        }
-        let mut assignment = services.log.join_group(ConsumerGroup::Writers, tasks)?;
+        let mut assignment = self.assignment.clone();
         assignment.mark_changed();
         while let Some(Ok(())) = tasks.block_on(assignment.changed()) {
             let Some(assigned) = assignment.borrow_and_update().clone() else { continue };
@@ -105,7 +114,7 @@ impl LaneSupervisor {
             for lane in assigned {
                 writers
                     .entry(lane)
-                    .or_insert_with(|| WriterThread::start(services.clone(), lane, tasks));
+                    .or_insert_with(|| WriterThread::start(services.clone(), lane, self, tasks));
             }
         }
         Ok(())
@@ -122,11 +131,13 @@ impl LaneSupervisor {
     /// A lane that is assigned later does not make the worker unready while its writer starts. That
     /// happens when another worker has died, which is when this one is needed most.
     pub fn check_ready(&self) -> Result<(), String> {
+        let assigned = self.assignment.borrow().clone().unwrap_or_default();
         let writers = self.writers.lock();
-        let writers =
-            writers.as_ref().ok_or("this worker is joining the writers' consumer group")?;
-        let starting =
-            writers.iter().find(|(_, writer)| *writer.health.lock() == WriterHealth::Starting);
+        let writers = writers.as_ref().ok_or("this worker has not been assigned its lanes yet")?;
+        // The `lanes` thread may not have acted on the assignment yet.
+        let starting = assigned.iter().find(|lane| {
+            writers.get(lane).is_none_or(|writer| *writer.health.lock() == WriterHealth::Starting)
+        });
         self.has_started.fetch_or(starting.is_none(), Ordering::Relaxed);
         for (lane, writer) in writers {
             if let WriterHealth::TakeoverFailed(error) = &*writer.health.lock() {
@@ -134,19 +145,25 @@ impl LaneSupervisor {
             }
         }
         match starting.filter(|_| !self.has_started.load(Ordering::Relaxed)) {
-            Some((lane, _)) => Err(format!("this worker is taking lane {lane} over")),
+            Some(lane) => Err(format!("this worker is taking lane {lane} over")),
             None => Ok(()),
         }
     }
 }
 
 impl WriterThread {
-    fn start(services: Services, lane: Lane, parent: &TaskGroup) -> Self {
+    fn start(
+        services: Services,
+        lane: Lane,
+        supervisor: &LaneSupervisor,
+        parent: &TaskGroup,
+    ) -> Self {
         let tasks = parent.child();
         let health = Arc::new(Mutex::new(WriterHealth::Starting));
         let thread_health = Arc::clone(&health);
+        let (limiter, direct) = (Arc::clone(&supervisor.limiter), Arc::clone(&supervisor.direct));
         tasks.spawn_thread(format!("lane {lane}"), move |tasks| {
-            keep_writing(&services, lane, &thread_health, tasks)
+            keep_writing(&services, lane, &limiter, &direct, &thread_health, tasks)
         });
         Self { tasks, health }
     }
@@ -155,8 +172,8 @@ impl WriterThread {
 /// Waits until the view has caught up with the lane for the first time.
 ///
 /// Returns early if two successive checks find a partition blocked at the same offset. The
-/// transaction there may be hanging, and only a writer can end it, so the worker must join the group.
-async fn wait_for_initial_catch_up(services: &Services, lane: Lane) {
+/// transaction there may be hanging, and only a writer can end it, so the lane must get one.
+pub async fn wait_for_initial_catch_up(services: &Services, lane: Lane) {
     let caught_up = || services.view.wait_for(lane, |status| status.confirmed_at.is_some());
     let mut previously_blocked = Vec::new();
     while tokio::time::timeout(BLOCKED_CHECK_INTERVAL, caught_up()).await.is_err() {
@@ -180,6 +197,8 @@ async fn wait_for_initial_catch_up(services: &Services, lane: Lane) {
 fn keep_writing(
     services: &Services,
     lane: Lane,
+    limiter: &TransactionLimiter,
+    direct: &DirectWrites,
     health: &Mutex<WriterHealth>,
     tasks: &TaskGroup,
 ) -> scrollgate_log::Result<()> {
@@ -191,7 +210,7 @@ fn keep_writing(
                 *health.lock() = WriterHealth::Running;
                 METRICS.takeovers.inc();
                 METRICS.lanes.inc();
-                let exit = writer.run();
+                let exit = writer.run(limiter, direct);
                 METRICS.lanes.dec();
                 own_sequence = exit.own_sequence;
                 (exit.error, exit.made_progress)

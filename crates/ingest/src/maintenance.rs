@@ -15,6 +15,10 @@ use scrollgate_view::LaneState;
 use crate::{lanes::LaneSupervisor, metrics::METRICS};
 
 const METRICS_INTERVAL: Duration = Duration::from_secs(2);
+/// Measuring open transactions queries every partition. So that its cost does not grow with the number of
+/// collections, it waits one [`METRICS_INTERVAL`] for every so many, up to [`MAX_ROUNDS`].
+const COLLECTIONS_PER_ROUND: usize = 50;
+const MAX_ROUNDS: usize = 10;
 const TRIM_INTERVAL: Duration = Duration::from_secs(10);
 const TOPIC_SETTINGS_INTERVAL: Duration = Duration::from_mins(1);
 
@@ -22,10 +26,13 @@ const TOPIC_SETTINGS_INTERVAL: Duration = Duration::from_mins(1);
 pub async fn run(services: Services, lanes: Arc<LaneSupervisor>) {
     let update_metrics = async {
         let mut blocked_since = BlockedSince::new();
-        loop {
+        for round in 0_usize.. {
             // After an error the gauges keep their previous values.
             let _ = measure_backlog(&services).await;
-            let _ = measure_open_transactions(&services, &mut blocked_since).await;
+            let rounds = services.control.catalog().len().div_ceil(COLLECTIONS_PER_ROUND);
+            if round.is_multiple_of(rounds.clamp(1, MAX_ROUNDS)) {
+                let _ = measure_open_transactions(&services, &mut blocked_since).await;
+            }
             count_loading_projections(&services);
             tokio::time::sleep(METRICS_INTERVAL).await;
         }
@@ -71,10 +78,7 @@ fn last_decided(services: &Services, lane: Lane) -> Option<Offset> {
 async fn measure_backlog(services: &Services) -> Result<(), BoxError> {
     let ends = services.log.high_watermarks(&Topic::Inbox.partitions(services.log.lanes())).await?;
     for (lane, end) in (0..).zip(ends) {
-        if let Ok(end) = end
-            && services.view.status(lane).borrow().settled
-        {
-            let backlog = services.view.status(lane).borrow().backlog(end);
+        if let Some(backlog) = end.ok().and_then(|end| services.view.backlog(lane, end)) {
             METRICS.backlog.with_label_values(&[lane.to_string()]).set(backlog.cast_signed());
         }
     }
@@ -84,6 +88,7 @@ async fn measure_backlog(services: &Services) -> Result<(), BoxError> {
 /// Updates each settled lane's gauge of the projections that are loading.
 fn count_loading_projections(Services { log, control, view, .. }: &Services) {
     let catalog = control.catalog();
+    let established = view.established();
     for lane in 0..log.lanes() {
         let status = view.status(lane).borrow().clone();
         if status.settled {
@@ -96,6 +101,9 @@ fn count_loading_projections(Services { log, control, view, .. }: &Services) {
             });
             let gauge = METRICS.projections_loading.with_label_values(&[lane.to_string()]);
             gauge.set(loading.count() as i64);
+        } else if !established.contains(&lane) {
+            // This fails only if the series does not exist.
+            let _ = METRICS.projections_loading.remove_label_values(&[lane.to_string()]);
         }
     }
 }
@@ -141,6 +149,7 @@ async fn trim_inbox(
             && trimmed_to.get(&lane) != Some(&offset)
         {
             services.log.trim_inbox(lane, offset).await?;
+            lanes.direct.note_trimmed(lane, offset);
             trimmed_to.insert(lane, offset);
         }
     }

@@ -11,6 +11,7 @@ use scrollgate_log::format::ChangeOutcome;
 /// Each metric is described by its help text in [`register`].
 pub struct Metrics {
     pub accepted: IntCounter,
+    pub direct: IntCounter,
     /// One counter for each outcome: applied, unchanged, stale and rejected.
     decided: [IntCounter; 4],
     pub erasures: IntCounter,
@@ -18,9 +19,12 @@ pub struct Metrics {
     pub projection_failures: IntCounter,
     pub projections_loading: IntGaugeVec,
     pub commit_seconds: Histogram,
+    pub wait_seconds: Histogram,
     pub takeovers: IntCounter,
     pub hanging_transactions: IntCounter,
     pub lanes: IntGauge,
+    pub warm_standby: IntGaugeVec,
+    pub lanes_loading: IntGauge,
     pub backlog: IntGaugeVec,
     pub open_transaction: IntGaugeVec,
 }
@@ -37,7 +41,11 @@ fn register() -> prometheus::Result<Metrics> {
     Ok(Metrics {
         accepted: register_int_counter!(
             "scrollgate_accepted_changes_total",
-            "Changes stored durably in the inbox."
+            "Changes stored durably, in the inbox or by a direct write."
+        )?,
+        direct: register_int_counter!(
+            "scrollgate_direct_changes_total",
+            "Changes that this worker's writers decided without their passing through the inbox."
         )?,
         decided: ["applied", "unchanged", "stale", "rejected"]
             .map(|outcome| decided.with_label_values(&[outcome])),
@@ -62,6 +70,10 @@ fn register() -> prometheus::Result<Metrics> {
             "scrollgate_writer_commit_seconds",
             "Time to write and commit a transaction."
         )?,
+        wait_seconds: register_histogram!(
+            "scrollgate_writer_wait_seconds",
+            "Time for which a transaction waited for those of other lanes."
+        )?,
         takeovers: register_int_counter!(
             "scrollgate_writer_takeovers_total",
             "Times that this worker has taken over a lane."
@@ -73,6 +85,15 @@ fn register() -> prometheus::Result<Metrics> {
         lanes: register_int_gauge!(
             "scrollgate_writer_lanes",
             "Lanes that this worker is writing."
+        )?,
+        warm_standby: register_int_gauge_vec!(
+            "scrollgate_standby_warm",
+            "1 while this worker has an up-to-date copy of a lane that it does not write, otherwise 0.",
+            &["lane"]
+        )?,
+        lanes_loading: register_int_gauge!(
+            "scrollgate_standby_loading_lanes",
+            "Lanes whose copy on this worker has not caught up yet."
         )?,
         open_transaction: register_int_gauge_vec!(
             "scrollgate_open_transaction_seconds",

@@ -64,7 +64,7 @@ impl TopicFault {
     /// Returns what the operator should do.
     pub fn fix(&self) -> String {
         match (&self.kind, &self.topic) {
-            (FaultKind::Missing, Topic::Events | Topic::Consumers) => {
+            (FaultKind::Missing, Topic::Events | Topic::Consumers | Topic::Workers) => {
                 "create it as docs/kafka.md describes, or allow scrollgate to create topics".into()
             }
             (FaultKind::Missing, _) => "restart one node, which creates it again".into(),

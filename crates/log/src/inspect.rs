@@ -10,7 +10,7 @@ use scrollgate_protocol::limits::MIB;
 
 use crate::{
     Entry, Error, Lane, Offset, Partition, ReadOnlyLog, Result, Topic,
-    format::{CommitRecord, Deployment, FeedRecord},
+    format::{CommitRecord, Deployment, FeedRecord, SequenceGap},
     lane_of,
 };
 
@@ -42,6 +42,33 @@ pub fn last_commits(log: &dyn ReadOnlyLog, lanes: Lane) -> Result<BTreeMap<Lane,
         });
     }
     Ok(commits)
+}
+
+/// What a lane's `positions` partition shows of the lane's past.
+pub struct LaneHistory {
+    /// Every gap, with the offset of its record.
+    pub gaps: Vec<(Offset, SequenceGap)>,
+    /// The offset at which the partition ends.
+    pub end: Offset,
+    /// The lane sequence of the last commit record, or 0 if there is none.
+    pub sequence: u64,
+}
+
+/// Reads the lane's whole `positions` partition.
+pub fn lane_history(log: &dyn ReadOnlyLog, lane: Lane) -> Result<LaneHistory> {
+    let ranges = readable_ranges(log, [Topic::Positions.partition(lane)])?;
+    let end = ranges.values().next().map_or(0, |range| range.end);
+    let (mut gaps, mut last_commit) = (Vec::new(), None);
+    scan(log, ranges, |entry| {
+        if !SequenceGap::is_gap(&entry.record) {
+            last_commit = Some(entry.record);
+        } else if let Ok(gap) = SequenceGap::from_record(&entry.record) {
+            gaps.push((entry.offset, gap));
+        }
+        ControlFlow::<()>::Continue(())
+    })?;
+    let last_commit = last_commit.and_then(|record| CommitRecord::from_record(&record).ok());
+    Ok(LaneHistory { gaps, end, sequence: last_commit.map_or(0, |commit| commit.sequence) })
 }
 
 /// Returns the number of lanes that the log has been written with. Returns `None` if the log does not

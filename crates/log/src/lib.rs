@@ -52,6 +52,7 @@ mod topic;
 use std::{
     collections::BTreeSet,
     ops::Range,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -77,6 +78,9 @@ pub struct PollResult {
     /// truncated or recreated. The reader stops reading them until they are assigned again.
     pub out_of_range: Vec<Partition>,
 }
+
+/// A function that any thread can call to end a reader's wait for records.
+pub type ReaderWaker = Arc<dyn Fn() + Send + Sync>;
 
 /// A group of processes that divide the lanes among themselves.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -130,6 +134,18 @@ pub trait Log: Send + Sync {
     ///
     /// After an error, the record may or may not have been stored.
     async fn append(&self, partition: &Partition, record: Record) -> Result<Offset>;
+
+    /// Does the same as [`Self::append`], but may wait a few milliseconds, so that the record shares a
+    /// request with others for the same partition.
+    async fn append_lingering(&self, partition: &Partition, record: Record) -> Result<Offset> {
+        self.append(partition, record).await
+    }
+
+    /// Returns whether concurrent transactions share the cost of one commit. If they do, nothing is gained
+    /// by running fewer at a time.
+    fn groups_commits(&self) -> bool {
+        false
+    }
 
     /// Returns the high watermark of each partition, in the order of `partitions`.
     ///
@@ -215,6 +231,14 @@ pub trait Log: Send + Sync {
         Ok(())
     }
 
+    /// Returns for how long the collection's topic keeps a tombstone at least. A copy of the topic that is
+    /// older than this can no longer be brought up to date.
+    async fn tombstone_lifetime(
+        &self,
+        collection: &CollectionName,
+        history: Duration,
+    ) -> Result<Duration>;
+
     /// Makes the events topic keep its records for `retention`. With `None` it keeps them for
     /// [`DEFAULT_EVENT_RETENTION`], or for longer if a Kafka topic is already set to that.
     ///
@@ -291,6 +315,9 @@ pub trait Reader: Send {
     /// Offset 0 means the earliest record that still exists, and is never out of range.
     fn assign(&mut self, partition: &Partition, offset: Offset) -> Result<()>;
 
+    /// Stops reading `partition`, if it is assigned.
+    fn unassign(&mut self, partition: &Partition) -> Result<()>;
+
     /// Waits up to `timeout` for a record, and then returns the records that are available without
     /// further waiting. The result may be empty.
     ///
@@ -309,6 +336,12 @@ pub trait Reader: Send {
     /// This offset also advances past transaction markers, aborted records and probes, so it can
     /// rise after a poll that returned nothing.
     fn next_offset(&self, partition: &Partition) -> Offset;
+
+    /// Returns a function that makes the current or the next [`Self::poll`] return without waiting. With
+    /// the default implementation, the poll waits for its timeout.
+    fn waker(&mut self) -> ReaderWaker {
+        Arc::new(|| {})
+    }
 }
 
 /// Writes records atomically on behalf of one lane, or one part of a source.

@@ -56,9 +56,27 @@ impl TopicTailer {
         Ok(tailer)
     }
 
+    /// Starts a tailer for the workers topic. It begins far enough back to get a report from every worker.
+    pub async fn of_workers(
+        log: &Arc<dyn Log>,
+        sink: impl RecordSink,
+        tasks: &TaskGroup,
+    ) -> Result<Self> {
+        const RECENT_RECORDS: Offset = 500;
+        let partitions = [crate::Topic::Workers.partition(0)];
+        let start = log.low_watermarks(&partitions).await?.remove(0)?;
+        let end = log.high_watermarks(&partitions).await?.remove(0)?;
+        let from = end.saturating_sub(RECENT_RECORDS).max(start);
+        Self::start("workers", log, partitions.map(|partition| (partition, from)), sink, tasks)
+    }
+
     /// Waits up to 5 s until the sink has applied every record that was acknowledged before this
     /// call. This uses a [`ReadBarrier::Watermark`].
     pub async fn catch_up(&self) -> Result<(), NotCaughtUp> {
+        // Every poll of a feed waits for the control topic, whose one partition needs no join.
+        if let [(_, freshness)] = &*self.partitions {
+            return with_freshness_timeout(freshness.catch_up(ReadBarrier::Watermark)).await;
+        }
         let waits =
             self.partitions.iter().map(|(_, freshness)| freshness.catch_up(ReadBarrier::Watermark));
         with_freshness_timeout(async { futures_util::future::try_join_all(waits).await.map(drop) })

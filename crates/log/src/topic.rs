@@ -7,14 +7,14 @@ use scrollgate_protocol::{CollectionName, Tenant};
 /// The index of a lane, or a number of lanes.
 ///
 /// A lane is a fixed subset of the tenants, and has one writer at a time. Lane *n* uses partition
-/// *n* of every topic except the control and events topics.
+/// *n* of every topic except the control, events and workers topics.
 pub type Lane = u32;
 
 /// How long the events topic keeps a record, unless the operator has chosen otherwise.
 pub const DEFAULT_EVENT_RETENTION: Duration = Duration::from_hours(365 * 24);
 /// How long the rejects topic keeps a record.
 pub const REJECTS_RETENTION: Duration = Duration::from_hours(30 * 24);
-/// How long the receipts topic keeps a record. This is far longer than a request waits for one.
+/// How long the receipts and workers topics keep a record. This is far longer than a request waits for one.
 const RECEIPTS_RETENTION: Duration = Duration::from_mins(10);
 
 /// Returns the tenant's lane, which is the partition that Kafka's Java client would choose for a
@@ -44,6 +44,9 @@ pub enum Topic {
     /// The position of each consumer, and whether its copy is correct. Only gateways use this topic, and
     /// no feed depends on it.
     Consumers,
+    /// The workers' heartbeats, and their division of the lanes. This topic has a single partition, and
+    /// no feed depends on it.
+    Workers,
     /// The applied changes and the horizons of all tenants' feeds in one collection.
     Feed(CollectionName),
     /// Another system's topic, which a source reads. The name is used without the deployment's
@@ -74,14 +77,15 @@ impl Topic {
 
     /// Returns all of the topic's partitions in a log that has `lanes` lanes.
     pub fn partitions(&self, lanes: Lane) -> Vec<Partition> {
-        let count = if matches!(self, Self::Control | Self::Events) { 1 } else { lanes };
+        let is_single = matches!(self, Self::Control | Self::Events | Self::Workers);
+        let count = if is_single { 1 } else { lanes };
         (0..count).map(|lane| self.partition(lane)).collect()
     }
 
     pub(crate) fn cleanup(&self) -> Cleanup {
         match self {
             Self::Inbox | Self::External(_) => Cleanup::WhenTrimmed,
-            Self::Receipts => Cleanup::After(RECEIPTS_RETENTION),
+            Self::Receipts | Self::Workers => Cleanup::After(RECEIPTS_RETENTION),
             Self::Rejects => Cleanup::After(REJECTS_RETENTION),
             Self::Events => Cleanup::After(DEFAULT_EVENT_RETENTION),
             Self::Positions | Self::Control | Self::State | Self::Consumers | Self::Feed(_) => {
@@ -103,6 +107,7 @@ impl fmt::Display for Topic {
             Self::State => f.write_str("state"),
             Self::Events => f.write_str("events"),
             Self::Consumers => f.write_str("consumers"),
+            Self::Workers => f.write_str("workers"),
             Self::Feed(collection) => write!(f, "feed.{collection}"),
             Self::External(name) => f.write_str(name),
         }

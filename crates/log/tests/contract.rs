@@ -33,6 +33,8 @@ macro_rules! on_both_logs {
 on_both_logs!(
     records_are_read_in_order_from_any_offset,
     a_commit_spans_topics_and_stays_in_its_lane,
+    a_commit_keeps_each_partitions_order_and_reports_each_offset,
+    lingering_appends_return_their_own_offsets,
     taking_over_fences_the_previous_writer,
     a_write_below_the_expected_offset_is_never_committed,
     trimming_puts_older_offsets_out_of_range,
@@ -67,6 +69,27 @@ async fn a_commit_spans_topics_and_stays_in_its_lane(TestLog { log, .. }: &TestL
     assert_eq!(read_to_end(log, &users().partition(1), 0).await, ["a", "b"].map(record));
     assert_eq!(read_to_end(log, &Topic::Positions.partition(1), last).await, [record("c")]);
     assert_eq!(read_to_end(log, &users().partition(0), 0).await, []);
+}
+
+async fn a_commit_keeps_each_partitions_order_and_reports_each_offset(
+    TestLog { log, .. }: &TestLog,
+) {
+    let [feed, inbox] = [users().partition(0), Topic::Inbox.partition(1)];
+    let values = [(&feed, "a"), (&feed, "b"), (&inbox, "c"), (&feed, "d"), (&inbox, "e")];
+    let records = values.map(|(partition, value)| (partition.clone(), record(value)));
+    let offsets = block_in_place(|| log.take_over_lane(0)?.commit_to_partitions(records.into()));
+    assert_eq!(offsets.unwrap(), [0, 1, 0, 2, 1]);
+    assert_eq!(read_to_end(log, &feed, 0).await, ["a", "b", "d"].map(record));
+    assert_eq!(read_to_end(log, &inbox, 0).await, ["c", "e"].map(record));
+}
+
+async fn lingering_appends_return_their_own_offsets(TestLog { log, .. }: &TestLog) {
+    let inbox = Topic::Inbox.partition(0);
+    let records = Vec::from_iter((0..20).map(|number| record(&number.to_string())));
+    let appends = records.iter().map(|record| log.append_lingering(&inbox, record.clone()));
+    let offsets = futures_util::future::try_join_all(appends).await.unwrap();
+    let stored = read_to_end(log, &inbox, 0).await;
+    assert_eq!(Vec::from_iter(offsets.iter().map(|&at| stored[at as usize].clone())), records);
 }
 
 async fn taking_over_fences_the_previous_writer(TestLog { log, .. }: &TestLog) {

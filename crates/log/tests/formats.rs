@@ -245,3 +245,37 @@ fn records_of_an_erasure() {
         .join("\n\n")
     );
 }
+
+#[test]
+fn worker_messages() {
+    let lanes = WorkerLanes { holds: [0, 1].into(), owns: [1].into() };
+    let states = [CopyState::Loading, CopyState::Stored, CopyState::Behind, CopyState::Warm];
+    let report = WorkerReport {
+        worker: "a".into(),
+        started: TIME,
+        time: TIME,
+        is_new: true,
+        revision: 6,
+        copies: (0..).zip(states).collect(),
+        writing: [1].into(),
+        plan: Some(Plan { revision: 7, workers: [("a".into(), lanes)].into() }),
+    };
+    let query = CursorQuery {
+        id: 9,
+        tenant: "acme".parse().unwrap(),
+        collection: "users".parse().unwrap(),
+        incarnation: 1,
+        cursor: "c".into(),
+    };
+    let answers = [CursorVerdict::Valid, CursorVerdict::Expired, CursorVerdict::Damaged]
+        .map(|verdict| WorkerMessage::CursorAnswer { query: 9, verdict });
+    let others = [
+        WorkerMessage::Report(report),
+        WorkerMessage::Leave("a".into()),
+        WorkerMessage::CursorQuery(query),
+    ];
+    let show = |message: &WorkerMessage| {
+        round_trip(message, message.to_record(), WorkerMessage::from_record)
+    };
+    insta::assert_snapshot!(Vec::from_iter(others.iter().chain(&answers).map(show)).join("\n\n"));
+}

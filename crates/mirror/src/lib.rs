@@ -11,8 +11,8 @@
 //! - [`compare`] has the comparison itself, which `scrollgate reconcile` also uses.
 //! - [`DatabaseTarget`] names the database.
 //!
-//! Internally, `replica` applies lines and checks checkpoints, `monitor` notices other programs'
-//! writes, `tables` and `rows` contain the SQL that both databases share, and `database` hides their
+//! Internally, `batches` reads ahead, `replica` applies lines and checks checkpoints, `monitor` notices
+//! other programs' writes, `tables` and `rows` contain the SQL that both databases share, and `database` hides their
 //! differences. `columns` keeps the views of `mirror --columns`.
 //!
 //! # Threads
@@ -32,6 +32,7 @@
 //! - An erased object is removed from the tables that are kept for a rebuild or a rollback too.
 //! - Memory use does not grow with the size of the feed.
 
+mod batches;
 mod columns;
 pub mod compare;
 mod database;

@@ -1,31 +1,27 @@
 //! Applies a feed's lines to the tables of one slot, and verifies the tables at every checkpoint.
 
 use std::{
-    collections::BTreeMap,
     thread,
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, bail};
 use indicatif::ProgressBar;
-use scrollgate_client::{Bucket, Event, Feed, Line, Lines};
-use scrollgate_protocol::{Tally, limits::MIB};
-use tokio::time::timeout;
+use scrollgate_client::{Bucket, Feed, Lines};
+use scrollgate_protocol::Tally;
 
 use crate::{
-    MismatchError, block_on,
+    MismatchError,
+    batches::{Batch, Batches},
+    block_on,
     database::TransactionMode,
-    erasures::Erasures,
     monitor::{CHECK_INTERVAL, Monitor, check_rows},
     progress,
-    rows::{Changes, Tallies},
+    rows::Tallies,
     tables::{Slot, Tables},
 };
 
-// A batch ends at a checkpoint, or with the line that reaches either of these limits.
-const MAX_BATCH_LINES: usize = 10_000;
-const MAX_BATCH_BYTES: usize = 8 * MIB;
-/// The longest wait for a line before the [`Monitor`] gets a turn.
+/// The longest wait for a batch before the [`Monitor`] gets a turn.
 pub const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 /// The in-memory state of the copy in one slot. It matches what has been committed to the database.
@@ -38,58 +34,6 @@ pub struct Replica {
     pub tallies: Tallies,
     /// Whether the last line was a checkpoint, so that the tallies are known to be the feed's.
     pub is_at_checkpoint: bool,
-}
-
-/// Consecutive lines of a feed, reduced to the last change for each id.
-#[derive(Default)]
-struct Batch {
-    /// The changes, by collection.
-    changes: BTreeMap<String, Changes>,
-    erasures: Erasures,
-    /// All the lines, if a relay needs them.
-    lines: Vec<Line>,
-    /// The cursor of the last line.
-    cursor: String,
-    /// The expected tallies, if the last line is a checkpoint.
-    checkpoint: Option<Tallies>,
-}
-
-impl Batch {
-    /// Reads the next batch, or returns `None` if the stream has ended. Lines that do not name a
-    /// collection belong to `feed_name`. Calls `on_poll` before each line, and regularly while no
-    /// line arrives. `keeps_lines` says whether to fill [`Self::lines`].
-    fn read(
-        lines: &mut Lines,
-        feed_name: &str,
-        keeps_lines: bool,
-        mut on_poll: impl FnMut() -> Result<()>,
-    ) -> Result<Option<Self>> {
-        let mut batch = Self::default();
-        let mut count = 0;
-        let mut bytes = 0;
-        while batch.checkpoint.is_none() && count < MAX_BATCH_LINES && bytes < MAX_BATCH_BYTES {
-            on_poll()?;
-            let Ok(next) = block_on(async { timeout(POLL_INTERVAL, lines.next()).await }) else {
-                continue;
-            };
-            let Some(line) = next.transpose()? else { return Ok(None) };
-            if let Some((id, object)) = line.change() {
-                let changes = batch.changes.entry(line.collection().unwrap_or(feed_name).into());
-                changes.or_default().insert(id.into(), object.map(Into::into));
-            }
-            batch.erasures.note(&line, feed_name);
-            count += 1;
-            bytes += line.text.len();
-            batch.lines.extend(keeps_lines.then(|| line.clone()));
-            batch.cursor = line.cursor;
-            batch.checkpoint = match line.event {
-                Event::Checkpoint(tally) => Some([(feed_name.into(), tally)].into()),
-                Event::AccountCheckpoint(tallies) => Some(tallies),
-                _ => None,
-            };
-        }
-        Ok(Some(batch))
-    }
 }
 
 impl Replica {
@@ -144,7 +88,10 @@ impl Replica {
         let started = Instant::now();
         self.apply_lines(tables, lines, &bar, Monitor::of_lock())?;
         // The tallies do not reflect what other programs have written since the tables were read.
-        if self.slot == Slot::Live && started.elapsed() > CHECK_INTERVAL {
+        if self.slot == Slot::Live
+            && started.elapsed() > CHECK_INTERVAL
+            && !tables.database.has_only_own_writes()?
+        {
             check_rows(tables, self, |_| true)?;
         }
         Ok(())
@@ -160,7 +107,7 @@ impl Replica {
     fn apply_lines(
         &mut self,
         tables: &mut Tables,
-        mut lines: Lines,
+        lines: Lines,
         bar: &ProgressBar,
         mut monitor: Monitor,
     ) -> Result<()> {
@@ -170,11 +117,10 @@ impl Replica {
         let is_relay = tables.is_relay();
         let commits_only_at_checkpoints =
             tables.is_account() && self.slot == Slot::Live && !is_relay;
-        let feed_name = tables.feed_name.clone();
+        let mut batches = Batches::start(lines, tables.feed_name.clone(), is_relay);
         loop {
             self.wait_for_queue(tables, &mut monitor)?;
-            let batch =
-                Batch::read(&mut lines, &feed_name, is_relay, || monitor.poll(tables, self))?;
+            let batch = batches.next(|| monitor.poll(tables, self))?;
             let Some(mut batch) = batch else { return Ok(()) };
             // A heartbeat that confirms the current state needs no transaction.
             if batch.cursor == self.cursor && batch.checkpoint.as_ref() == Some(&self.tallies) {
@@ -199,8 +145,8 @@ impl Replica {
                     if !commits_only_at_checkpoints {
                         break;
                     }
-                    batch = Batch::read(&mut lines, &feed_name, is_relay, || Ok(()))?
-                        .context("the feed ended without a checkpoint")?;
+                    batch =
+                        batches.next(|| Ok(()))?.context("the feed ended without a checkpoint")?;
                 }
                 if updated.slot == Slot::Live {
                     tables.refresh_views(&updated.tallies)?;

@@ -1,6 +1,9 @@
 //! The methods of [`Tables`] that read, change, compare and copy rows.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::BTreeMap,
+    thread::{self, ScopedJoinHandle},
+};
 
 use anyhow::{Context, Result};
 use scrollgate_protocol::{Digest, Tally};
@@ -16,6 +19,8 @@ pub type Changes = BTreeMap<String, Option<String>>;
 /// The count and checksum of each table, by collection name.
 pub type Tallies = BTreeMap<String, Tally>;
 
+/// Hashing a row takes as long as writing it, so from this many rows on, another thread does it meanwhile.
+const MIN_ROWS_FOR_THREAD: usize = 100;
 /// A subquery without rows, which is used in place of a table that does not exist.
 const NO_ROWS: &str = "(SELECT '' AS id, '' AS object WHERE 1 = 0)";
 
@@ -76,29 +81,50 @@ impl Tables {
         changes: &Changes,
         tally: &mut Tally,
     ) -> Result<()> {
-        let table = self.quoted_name(slot, collection);
-        let ids = Vec::from_iter(changes.keys().map(String::as_str));
-        let mut deletes = Vec::new();
-        self.database.get_rows(&table, &ids, &mut |id, old| {
-            tally.replace(Some(digest(id, old)), None);
-            if let Some((deleted_id, None)) = changes.get_key_value(id) {
-                deletes.push(deleted_id.as_str());
-            }
-            Ok(())
+        let hash = || {
+            let upserts = changes.iter().filter_map(|(id, new)| Some((id, new.as_ref()?)));
+            Vec::from_iter(upserts.map(|(id, new)| digest(id, new)))
+        };
+        let new_digests = thread::scope(|scope| {
+            let hashing = (changes.len() >= MIN_ROWS_FOR_THREAD).then(|| scope.spawn(hash));
+            self.write_changes(slot, collection, changes, tally)?;
+            let join = |thread: ScopedJoinHandle<_>| thread.join().expect("hashing does not panic");
+            anyhow::Ok(hashing.map_or_else(hash, join))
         })?;
+        for new in new_digests {
+            tally.replace(None, Some(new));
+        }
+        Ok(())
+    }
+
+    /// Writes `changes` to a table, and subtracts the digests of the old rows from `tally`.
+    fn write_changes(
+        &mut self,
+        slot: Slot,
+        collection: &str,
+        changes: &Changes,
+        tally: &mut Tally,
+    ) -> Result<()> {
+        let table = self.quoted_name(slot, collection);
+        let deletes = changes.iter().filter(|(_, new)| new.is_none());
+        let deletes = Vec::from_iter(deletes.map(|(id, _)| id.as_str()));
         let upserts = changes.iter().filter_map(|(id, new)| Some((id.as_str(), new.as_deref()?)));
         let upserts: Vec<_> = upserts.collect();
-        for (id, new) in &upserts {
-            tally.replace(None, Some(digest(id, new)));
-            if let Some(views) = &mut self.views {
+        if let Some(views) = &mut self.views {
+            for (_, new) in &upserts {
                 views.observe(collection, new);
             }
         }
+        let mut subtract = |id: &str, old: &str| {
+            tally.replace(Some(digest(id, old)), None);
+            Ok(())
+        };
         self.database.exempt_from_count(Some(&self.table_name(slot, collection)))?;
         if !deletes.is_empty() {
+            self.database.get_rows(&table, &deletes, &mut subtract)?;
             self.database.delete(&table, &deletes)?;
         }
-        self.database.upsert(&table, &upserts)?;
+        self.database.upsert(&table, &upserts, &mut subtract)?;
         self.database.exempt_from_count(None)
     }
 

@@ -30,8 +30,8 @@ impl Digest {
 
     /// Returns an object's digest: the hash of the JSON array `[id, object]` in canonical form.
     pub fn of_object(id: &str, object: &json::Value) -> Self {
-        let id = json::quote(id);
-        Self::of(&[b"[", id.as_bytes(), b",", object.canonical().as_bytes(), b"]"])
+        let id = json::escape(id);
+        Self::of(&[b"[\"", id.as_bytes(), b"\",", object.canonical().as_bytes(), b"]"])
     }
 
     /// Parses an object's JSON text, and returns its digest as [`Self::of_object`] does.

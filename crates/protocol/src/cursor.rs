@@ -21,8 +21,6 @@ pub const ACCOUNT: &str = "_all";
 
 /// Identifies this version of the encoding.
 const FORMAT: &str = "1F";
-/// The base 32 digits, in ascending ASCII order. Each encodes 5 bits.
-const DIGITS: &[u8; 32] = b"0123456789ABCDEFGHIJKLMNOPQRSTUV";
 /// The number of digits in a feed tag or an epoch (40 bits).
 const HASH_WIDTH: usize = 8;
 /// The number of digits in a lane sequence (55 bits).
@@ -106,20 +104,37 @@ impl Cursor {
     }
 
     /// Appends the cursor's text form.
+    #[inline]
     pub fn write_to(&self, out: &mut Vec<u8>) {
         out.extend_from_slice(FORMAT.as_bytes());
-        out.extend_from_slice(&encode_number::<HASH_WIDTH>(self.feed.0));
-        out.extend_from_slice(&encode_number::<HASH_WIDTH>(self.epoch.0));
-        out.extend_from_slice(&encode_number::<SEQUENCE_WIDTH>(self.after));
+        out.extend_from_slice(&encode_digits(self.feed.0));
+        out.extend_from_slice(&encode_digits(self.epoch.0));
+        write_sequence(out, self.after);
         if self.floor > self.after {
-            out.extend_from_slice(&encode_number::<SEQUENCE_WIDTH>(self.floor));
+            write_sequence(out, self.floor);
         }
     }
 }
 
-/// Encodes `value` as `WIDTH` base 32 digits, most significant first.
-fn encode_number<const WIDTH: usize>(value: u64) -> [u8; WIDTH] {
-    std::array::from_fn(|place| DIGITS[(value >> (5 * (WIDTH - 1 - place))) as usize % 32])
+#[inline]
+fn write_sequence(out: &mut Vec<u8>, sequence: u64) {
+    let leading = encode_digits(sequence >> (5 * HASH_WIDTH));
+    out.extend_from_slice(&leading[2 * HASH_WIDTH - SEQUENCE_WIDTH..]);
+    out.extend_from_slice(&encode_digits(sequence));
+}
+
+/// Encodes the low 40 bits of `value` in the digits 0-9 and A-V, most significant first. Every line of a
+/// page has a cursor, so this computes all eight digits at once, in the bytes of one integer.
+#[inline]
+fn encode_digits(value: u64) -> [u8; HASH_WIDTH] {
+    const EACH_BYTE: u64 = 0x0101_0101_0101_0101;
+    // Spread the bits into groups of 20, then of 10, and then of 5.
+    let halves = (value & 0xf_ffff) | (value & 0xff_fff0_0000) << 12;
+    let quarters = (halves & 0x3ff_0000_03ff) | (halves & 0xf_fc00_000f_fc00) << 6;
+    let digits = (quarters & 0x001f_001f_001f_001f) | (quarters & 0x03e0_03e0_03e0_03e0) << 3;
+    // The addition sets the top bit of each byte that is 10 or more.
+    let is_letter = (digits + (128 - 10) * EACH_BYTE) >> 7 & EACH_BYTE;
+    (digits + u64::from(b'0') * EACH_BYTE + u64::from(b'A' - b'9' - 1) * is_letter).to_be_bytes()
 }
 
 /// Decodes the first `width` digits of `text`, and advances `text` past them.
@@ -127,8 +142,12 @@ fn decode_number(text: &mut &str, width: usize) -> Result<u64, MalformedCursor> 
     let (number, rest) = text.split_at_checked(width).ok_or(MalformedCursor)?;
     *text = rest;
     number.bytes().try_fold(0, |value, byte| {
-        let digit = DIGITS.iter().position(|&digit| digit == byte).ok_or(MalformedCursor)?;
-        Ok(value << 5 | digit as u64)
+        let digit = match byte {
+            b'0'..=b'9' => byte - b'0',
+            b'A'..=b'V' => byte - b'A' + 10,
+            _ => return Err(MalformedCursor),
+        };
+        Ok(value << 5 | u64::from(digit))
     })
 }
 

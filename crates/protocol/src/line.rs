@@ -4,7 +4,7 @@
 //! cursor. The log and the view store those bytes. To serve the change, [`Framing::write_change`]
 //! only has to insert the cursor and copy the bytes.
 
-use std::{fmt, io::Write};
+use std::fmt;
 
 use serde::Deserialize;
 use serde_json::value::RawValue;
@@ -22,6 +22,7 @@ pub fn is_change(rendered: &[u8]) -> bool {
 }
 
 /// Returns whether a rendered change is a delete.
+#[inline]
 pub fn is_delete(rendered: &[u8]) -> bool {
     rendered.starts_with(DELETE_PREFIX)
 }
@@ -35,22 +36,46 @@ pub enum Checkpoint {
     Account(Vec<(CollectionName, Tally)>),
 }
 
+impl Checkpoint {
+    /// Appends the checkpoint's JSON fields, without the enclosing braces. It avoids `write!`, which
+    /// would be a large part of the cost of polling an account with many collections.
+    fn write_fields(&self, out: &mut Vec<u8>) {
+        match self {
+            Self::Feed(tally) => write_tally(out, tally),
+            Self::Account(feeds) => {
+                out.extend_from_slice(br#""feeds":["#);
+                for (index, (name, tally)) in feeds.iter().enumerate() {
+                    if index > 0 {
+                        out.push(b',');
+                    }
+                    out.extend_from_slice(br#"{"collection":""#);
+                    out.extend_from_slice(name.as_bytes());
+                    out.extend_from_slice(br#"","#);
+                    write_tally(out, tally);
+                    out.push(b'}');
+                }
+                out.push(b']');
+            }
+        }
+    }
+}
+
+fn write_tally(out: &mut Vec<u8>, Tally { count, checksum }: &Tally) {
+    let hex_digit = |nibble: u8| nibble + if nibble < 10 { b'0' } else { b'a' - 10 };
+    let hex = checksum.0.to_be_bytes().map(|byte| [hex_digit(byte >> 4), hex_digit(byte & 15)]);
+    out.extend_from_slice(br#""count":"#);
+    out.extend_from_slice(itoa::Buffer::new().format(*count).as_bytes());
+    out.extend_from_slice(br#","checksum":""#);
+    out.extend_from_slice(hex.as_flattened());
+    out.push(b'"');
+}
+
 /// Formats the checkpoint's JSON fields, without the enclosing braces.
 impl fmt::Display for Checkpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Feed(Tally { count, checksum }) => {
-                write!(f, r#""count":{count},"checksum":"{checksum}""#)
-            }
-            Self::Account(feeds) => {
-                f.write_str(r#""feeds":["#)?;
-                for (index, (name, tally)) in feeds.iter().enumerate() {
-                    let comma = if index == 0 { "" } else { "," };
-                    write!(f, r#"{comma}{{"collection":"{name}",{}}}"#, Self::Feed(*tally))?;
-                }
-                f.write_str("]")
-            }
-        }
+        let mut fields = Vec::new();
+        self.write_fields(&mut fields);
+        f.write_str(&String::from_utf8_lossy(&fields))
     }
 }
 
@@ -80,15 +105,15 @@ pub fn render_marked(
     mark: Option<ErasureMark>,
 ) -> String {
     let object = change.object.as_ref().map(|object| object.text.as_str());
-    let id = json::quote(&change.id);
+    let id = json::escape(&change.id);
     // 160 bytes is an estimate for the field names and the short values.
     let mut line = String::with_capacity(160 + id.len() + object.map_or(0, str::len));
-    line.extend([r#"{"operation":""#, change.operation(), r#"","object_id":"#]);
+    line.extend([r#"{"operation":""#, change.operation(), r#"","object_id":""#]);
     line.push_str(&json::escape_line_separators(&id));
-    line.extend([r#","sequence":"#, itoa::Buffer::new().format(sequence)]);
+    line.extend([r#"","sequence":"#, itoa::Buffer::new().format(sequence)]);
     line.extend([r#","time":""#, time, "\""]);
     if let Some(version) = &change.version {
-        line.extend([r#","version":"#, &json::quote(&version.spelling)]);
+        line.extend([r#","version":""#, &json::escape(&version.spelling), "\""]);
     }
     match origin {
         Some(Origin::Backfill) => line.push_str(r#","origin":"backfill""#),
@@ -139,6 +164,7 @@ impl Framing {
     /// Appends the line for a change that [`render`] formatted, inserting the cursor.
     ///
     /// Pass `collection` when serving an account, whose lines also have a `collection` field.
+    #[inline]
     pub fn write_change(
         self,
         out: &mut Vec<u8>,
@@ -162,12 +188,14 @@ impl Framing {
     /// Appends a checkpoint line.
     pub fn write_checkpoint(self, out: &mut Vec<u8>, cursor: &Cursor, checkpoint: &Checkpoint) {
         self.begin_line(out, cursor);
-        write!(out, r#""operation":"checkpoint",{checkpoint}}}"#)
-            .expect("writing to memory cannot fail");
+        out.extend_from_slice(br#""operation":"checkpoint","#);
+        checkpoint.write_fields(out);
+        out.push(b'}');
         self.end_line(out);
     }
 
     /// Appends the start of a line, up to and including the comma after the `cursor` field.
+    #[inline]
     fn begin_line(self, out: &mut Vec<u8>, cursor: &Cursor) {
         if self == Self::ServerSentEvents {
             out.extend_from_slice(b"id: ");
@@ -179,11 +207,12 @@ impl Framing {
         out.extend_from_slice(br#"","#);
     }
 
+    #[inline]
     fn end_line(self, out: &mut Vec<u8>) {
-        out.extend_from_slice(match self {
-            Self::Ndjson => b"\n",
-            Self::ServerSentEvents => b"\n\n",
-        });
+        match self {
+            Self::Ndjson => out.push(b'\n'),
+            Self::ServerSentEvents => out.extend_from_slice(b"\n\n"),
+        }
     }
 }
 

@@ -56,6 +56,11 @@ proptest! {
     })]
 
     #[test]
+    fn every_cursor_is_written_as_it_was_parsed(text in "1F[0-9A-V]{8}[1-9A-V][0-9A-V]{18}") {
+        prop_assert_eq!(text.parse::<Cursor>().unwrap().to_string(), text);
+    }
+
+    #[test]
     fn byte_order_is_feed_order(after in 0..1u64 << 54, step in 1..100u64, floor in 0..1u64 << 54) {
         let (earlier, later) = (cursor(after, floor).to_string(), cursor(after + step, floor).to_string());
         prop_assert!(Cursor::start(cursor(0, 0).feed).to_string() < earlier && earlier < later);

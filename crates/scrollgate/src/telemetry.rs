@@ -3,6 +3,7 @@
 use std::{
     env,
     io::{self, IsTerminal},
+    sync::atomic::{AtomicBool, Ordering},
     time::Duration,
 };
 
@@ -22,6 +23,14 @@ use tracing_subscriber::{
 
 /// How long the process waits at exit for the remaining spans to be exported.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
+
+static NEEDS_REQUEST_SPANS: AtomicBool = AtomicBool::new(false);
+
+/// Returns whether a request needs its span even if it succeeds, because traces are exported or the log is
+/// more verbose than `info`.
+pub fn needs_request_spans() -> bool {
+    NEEDS_REQUEST_SPANS.load(Ordering::Relaxed)
+}
 
 /// The format of the log lines on standard error.
 #[derive(Clone, Copy, Default, PartialEq, Eq, ValueEnum, Deserialize)]
@@ -63,7 +72,10 @@ impl Telemetry {
             let layer = tracing_opentelemetry::layer().with_tracer(provider.tracer("scrollgate"));
             layer.with_filter(Targets::new().with_target("scrollgate", Level::INFO))
         });
-        let logs = logs.with_filter(filter.context("SCROLLGATE_LOG")?);
+        let filter = filter.context("SCROLLGATE_LOG")?;
+        let is_verbose = filter.max_level_hint().is_none_or(|level| level > LevelFilter::INFO);
+        NEEDS_REQUEST_SPANS.store(is_verbose || provider.is_some(), Ordering::Relaxed);
+        let logs = logs.with_filter(filter);
         // Do not use `SubscriberInitExt::init`, which also installs a bridge from the `log` crate.
         // With that bridge, each of rdkafka's calls to `log_enabled!` makes a filtered layer drop
         // the next event or span.

@@ -66,6 +66,10 @@ impl EncodedRecord {
         self.record.size()
     }
 
+    pub fn record(&self) -> &Record {
+        &self.record
+    }
+
     /// Returns the record and its destination, for a caller that commits it in a transaction of its
     /// own instead of calling [`Inbox::append`](crate::Inbox::append).
     pub fn into_parts(self) -> (Partition, Record) {

@@ -97,8 +97,14 @@ impl Inbox {
         self.log.append(&partition, record).await
     }
 
-    /// Waits until the lane's writer has decided the record at `offset`, and this node's view has
-    /// the result.
+    /// Does the same as [`Self::append`] with [`Log::append_lingering`].
+    pub async fn append_lingering(&self, record: EncodedRecord) -> Result<Offset> {
+        let (partition, record) = record.into_parts();
+        self.log.append_lingering(&partition, record).await
+    }
+
+    /// Waits until the lane's writer has decided the record at `offset`. If the lane is one of the
+    /// view's fixed lanes, this also waits until the view has the result.
     pub async fn wait_until_decided(
         &self,
         lane: Lane,
@@ -107,8 +113,15 @@ impl Inbox {
     ) -> Result<()> {
         let is_decided =
             |status: &LaneStatus| status.settled && status.last_decided() >= Some(offset);
-        match tokio::time::timeout(timeout, self.view.wait_for(lane, is_decided)).await {
-            Ok(_) => Ok(()),
+        let decided = async {
+            if self.view.is_fixed(lane) {
+                self.view.wait_for(lane, is_decided).await;
+            } else {
+                self.view.wait_until_decided(lane, offset).await;
+            }
+        };
+        match tokio::time::timeout(timeout, decided).await {
+            Ok(()) => Ok(()),
             Err(_) => Err(Error::unavailable(
                 "wait for the inbox",
                 format!("lane {lane} is not deciding changes"),
@@ -116,8 +129,8 @@ impl Inbox {
         }
     }
 
-    /// Waits until everything that is in the inbox now has been decided, in each lane that this
-    /// node follows.
+    /// Waits until everything that is in the inbox now has been decided, in each lane whose
+    /// commit records this node reads.
     pub async fn flush(&self) -> Result<()> {
         let flush_lane = async |lane| {
             // The partition may end with a transaction marker, which no writer ever decides. An
@@ -126,6 +139,7 @@ impl Inbox {
             let offset = self.append(EncodedRecord { lane, record }).await?;
             self.wait_until_decided(lane, offset, limits::OUTCOME_WAIT).await
         };
-        try_join_all(self.view.followed().iter().copied().map(flush_lane)).await.map(drop)
+        let lanes = (0..self.view.lanes()).filter(|&lane| self.view.reads_commits_of(lane));
+        try_join_all(lanes.map(flush_lane)).await.map(drop)
     }
 }

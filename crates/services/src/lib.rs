@@ -4,15 +4,18 @@
 //! - [`Inbox`] is the only interface for writing to the inbox topic. `/ingest`, the admin routes and
 //!   the sources all use it, so the choice of lane and the limits of a batch are defined once.
 //! - [`enforce_schema`] and [`SchemaWarner`] apply the collections' schemas to changes.
+//! - [`BulkPacer`] slows bulk writes down while a gateway lags.
 //! - [`EventLog`] records what operators and the portal's users do.
 //! - [`TopicMonitor`] finds the mistakes that operators make with topics.
 //!
-//! The monitor and the retention of events have the crate's only tasks. The invariant is that all of a
-//! tenant's changes and commands go to that tenant's lane, in the order in which the caller gave them.
+//! The monitor, the retention of events and the measuring of lag have the crate's only tasks. The
+//! invariant is that all of a tenant's changes and commands go to that tenant's lane, in the order in
+//! which the caller gave them.
 
 mod batch;
 mod events;
 mod inbox;
+mod pacing;
 mod schemas;
 mod topics;
 
@@ -27,6 +30,7 @@ pub use events::{
     EventLog, KEY_REVOKE_ACTION, PARTNER_KEY_REVOKE_ACTION, PendingEvent, UPGRADE_ACTION,
 };
 pub use inbox::Inbox;
+pub use pacing::{BulkPacer, limit_writes_while_lagging};
 pub use schemas::{SchemaWarner, SchemaWarnings, enforce_schema};
 pub use topics::TopicMonitor;
 
@@ -37,6 +41,7 @@ pub struct Services {
     pub control: Arc<Control>,
     pub view: Arc<View>,
     pub inbox: Inbox,
+    pub pacer: Arc<BulkPacer>,
     pub events: Arc<EventLog>,
     pub schema_warner: Arc<SchemaWarner>,
     /// How often to look for history and deletes that have expired.
@@ -54,6 +59,7 @@ impl Services {
     ) -> Self {
         let inbox = Inbox::new(Arc::clone(&log), Arc::clone(&control), Arc::clone(&view), topics);
         let schema_warner = Arc::new(SchemaWarner::new());
-        Self { log, control, view, inbox, events, schema_warner, retention_interval }
+        let pacer = Arc::new(BulkPacer::new(Arc::clone(&control)));
+        Self { log, control, view, inbox, pacer, events, schema_warner, retention_interval }
     }
 }

@@ -13,13 +13,13 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use scrollgate_log::{
-    Entry, Offset, Partition, Reader, Record, Topic, TransactionalProducer,
+    Entry, Lane, Offset, Partition, Reader, Record, Topic, TransactionalProducer,
     format::{self, CommandAction, QueuedChange, RejectRecord, StateMarker, WriteMode},
     hanging::{self, TransactionResult},
 };
 use scrollgate_protocol::{Digest, Tenant, Timestamp, limits::MIB};
 use scrollgate_runtime::TaskGroup;
-use scrollgate_services::{BatchOptions, Services, enforce_schema};
+use scrollgate_services::{BatchOptions, BulkPacer, Services, enforce_schema};
 use scrollgate_store::{self as store, Store, Table};
 use serde::{Serialize, de::DeserializeOwned};
 
@@ -47,6 +47,14 @@ fn state_table_key(key: &[u8]) -> Vec<u8> {
         return start.to_vec();
     }
     [start, &Digest::of(&[rest]).0.to_be_bytes()].concat()
+}
+
+/// Returns the lane and the [cost](BulkPacer::cost) of each inbox record, assuming that they have equal
+/// shares of the changes.
+fn inbox_costs(records: &[(Partition, Record)], change_count: usize) -> Vec<(Lane, usize)> {
+    let batches = || records.iter().filter(|(partition, _)| partition.topic == Topic::Inbox);
+    let changes = change_count / batches().count().max(1);
+    batches().map(|(to, record)| (to.lane, BulkPacer::cost(changes, record.size()))).collect()
 }
 
 /// The contents of one transaction of a part. [`SourceContext::commit`] writes them atomically.
@@ -346,6 +354,9 @@ impl SourceContext {
         if records.is_empty() {
             return Ok(());
         }
+        // A source cannot be refused, so it goes ahead even if the wait times out.
+        let costs = inbox_costs(&records, change_count);
+        self.block_on(self.resources.services.pacer.admit(&costs, None))?;
 
         // The producer is put back only if every step succeeds. After an error the outcome of the
         // transaction is unknown, and only a takeover can find it out.

@@ -75,6 +75,12 @@ impl Source {
         }
     }
 
+    /// Returns whether the source compares its input with the worker's view. Its rows can belong to any
+    /// tenant, so the view must then have every lane.
+    pub fn reads_view(&self) -> bool {
+        !matches!(self, Self::Topic(settings) if settings.format == TopicFormat::Changes)
+    }
+
     /// Returns the collections that the settings name.
     pub fn collections(&self) -> Vec<&CollectionName> {
         match self {

@@ -30,6 +30,7 @@ use std::{
     io::{self, Write},
     os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
+    sync::atomic::{AtomicBool, Ordering},
     time::{Duration, Instant},
 };
 
@@ -101,6 +102,8 @@ pub struct Store {
     /// Snapshots hold this lock for reading. Growing the memory map can move it, and so requires
     /// the lock for writing.
     map_lock: RwLock<()>,
+    /// Set while a write waits for `map_lock`.
+    is_waiting_to_grow: AtomicBool,
     /// Serialises writes, so that no write transaction is open while the map grows.
     write_lock: Mutex<()>,
     /// The marker file of a cache. A durable store has none.
@@ -198,6 +201,7 @@ impl Store {
             page_size: env.unnamed_database_stat().page_size as usize,
             env,
             map_lock: RwLock::default(),
+            is_waiting_to_grow: AtomicBool::new(false),
             write_lock: Mutex::default(),
             marker,
         })
@@ -228,13 +232,28 @@ impl Store {
         Ok(written)
     }
 
+    /// Returns the size of the pages that hold rows. The rest of the file is free for later writes.
+    pub fn used_bytes(&self) -> Result<usize> {
+        let _map_guard = self.map_lock.read();
+        let txn = self.env.read_txn()?;
+        self.tables.iter().map(|table| Ok(table.stat(&txn)?.non_free_page_size())).sum()
+    }
+
+    /// Returns whether a write is waiting for the open snapshots to end. New snapshots wait too, so a long
+    /// read must check this often, and give up.
+    pub fn is_waiting_to_grow(&self) -> bool {
+        self.is_waiting_to_grow.load(Ordering::Relaxed)
+    }
+
     /// Enlarges the memory map if the next write might not fit. The caller must hold `write_lock`.
     #[expect(unsafe_code, reason = "LMDB maps its file into memory")]
     fn grow_map_if_needed(&self) -> Result<()> {
         let info = self.env.info();
         let needed = 2 * info.last_page_number * self.page_size + MAP_HEADROOM;
         if info.map_size < needed {
+            self.is_waiting_to_grow.store(true, Ordering::Relaxed);
             let _map_guard = self.map_lock.write();
+            self.is_waiting_to_grow.store(false, Ordering::Relaxed);
             // SAFETY: the caller holds `write_lock` and this function holds `map_lock` exclusively,
             // so no transaction is open.
             unsafe { self.env.resize((needed + 1).next_power_of_two())? };

@@ -8,7 +8,7 @@
 use std::{io::Write, iter, ops::Bound, path::Path};
 
 use borsh::{BorshDeserialize, BorshSerialize};
-use heed::{RoTxn, RwTxn, types::Bytes};
+use heed::{MdbError, PutFlags, RoTxn, RwTxn, types::Bytes};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::{Error, Result};
@@ -69,6 +69,12 @@ pub struct Rows<'a> {
 impl<'a> Rows<'a> {
     pub(crate) fn new(txn: &'a RoTxn<'a>, tables: &'a [Database]) -> Self {
         Self { txn, tables }
+    }
+
+    /// Returns a number that rises with every write to the store, so two snapshots with the same number
+    /// have the same rows. It says nothing about the writes of an open transaction.
+    pub fn version(self) -> usize {
+        self.txn.id()
     }
 
     /// Returns the value that is stored under `key`, if there is one.
@@ -156,11 +162,13 @@ pub struct Transaction<'a> {
     /// The store's directory. A large transaction writes pages there before it commits, so any of its
     /// operations can find the disk full.
     directory: &'a Path,
+    /// Reused for encoding values, so that a row costs no allocation.
+    encoded: Vec<u8>,
 }
 
 impl<'a> Transaction<'a> {
     pub(crate) fn new(txn: RwTxn<'a>, tables: &'a [Database], directory: &'a Path) -> Self {
-        Self { txn, tables, directory }
+        Self { txn, tables, directory, encoded: Vec::new() }
     }
 
     pub(crate) fn commit(self) -> Result<()> {
@@ -187,9 +195,39 @@ impl<'a> Transaction<'a> {
         check_write(result, self.directory)
     }
 
+    /// Does the same as [`Self::put`], and is faster if `key` sorts after all of the table's keys.
+    pub fn append(&mut self, table: Table, key: &[u8], value: &[u8]) -> Result<()> {
+        self.encoded.clear();
+        self.encoded.extend_from_slice(value);
+        self.encoded.extend_from_slice(&checksums(key, value));
+        let database = &self.tables[table.0];
+        match database.put_with_flags(&mut self.txn, PutFlags::APPEND, key, &self.encoded) {
+            // LMDB reports a key that is out of order like this, and changes nothing.
+            Err(heed::Error::Mdb(MdbError::KeyExist)) => self.put(table, key, value),
+            result => check_write(result, self.directory),
+        }
+    }
+
     /// Encodes `value` with Borsh, and stores it under `key`.
     pub fn save(&mut self, table: Table, key: &[u8], value: &impl BorshSerialize) -> Result<()> {
-        self.put(table, key, &borsh::to_vec(value)?)
+        self.save_with_suffix(table, key, value, b"")
+    }
+
+    /// Does the same as [`Self::save`], and stores the bytes of `suffix` after the encoded value.
+    pub fn save_with_suffix(
+        &mut self,
+        table: Table,
+        key: &[u8],
+        value: &impl BorshSerialize,
+        suffix: &[u8],
+    ) -> Result<()> {
+        let mut encoded = std::mem::take(&mut self.encoded);
+        encoded.clear();
+        value.serialize(&mut encoded)?;
+        encoded.extend_from_slice(suffix);
+        let result = self.put(table, key, &encoded);
+        self.encoded = encoded;
+        result
     }
 
     /// Deletes the row with this key, if there is one.

@@ -103,7 +103,11 @@ impl PartitionBuffer {
         let count = self
             .records
             .partition_point(|buffered| buffered.record.metadata.lane_sequence <= up_to);
-        let released: Vec<_> = self.records.drain(..count).collect();
+        // Usually all records are released, and need not be copied.
+        let released = match count == self.records.len() {
+            true => Vec::from(std::mem::take(&mut self.records)),
+            false => self.records.drain(..count).collect(),
+        };
         if let Some(last) = released.last() {
             self.released_to = last.record.metadata.lane_sequence;
         }

@@ -19,6 +19,8 @@ use crate::{
 
 /// A lane keeps its oldest and its newest catch-up target.
 const MAX_TARGETS: usize = 2;
+/// The number of collections in a routine watermark poll of a settled lane.
+const POLLED_COLLECTIONS: usize = 50;
 
 /// One lane that this node copies.
 pub struct FollowedLane {
@@ -34,6 +36,8 @@ pub struct FollowedLane {
     /// The basis of the lag metric. Unlike the assembler's `confirmed_at`, this time is kept when
     /// the lane is unsettled. Before the first confirmation, it is the time of the start.
     last_confirmed_at: Instant,
+    /// The number of watermark polls so far, which selects the collections of the next one.
+    polls: usize,
 }
 
 impl FollowedLane {
@@ -56,6 +60,7 @@ impl FollowedLane {
             targets: Vec::new(),
             stored_state,
             last_confirmed_at: Instant::now(),
+            polls: 0,
         })
     }
 
@@ -65,8 +70,18 @@ impl FollowedLane {
         self.assembler.confirmed_at().is_none() && self.targets.len() < MAX_TARGETS
     }
 
-    /// Builds the lane's query for a watermark poll that is about to start.
-    pub fn watermark_query(&self, reader: &dyn Reader) -> WatermarkQuery {
+    /// Builds the lane's query for a watermark poll that is about to start. It has every partition
+    /// if `drains`, the number of calls of [`View::drain`](crate::View::drain) in progress, is above 0.
+    pub fn watermark_query(
+        &mut self,
+        reader: &dyn Reader,
+        drains: impl Fn() -> usize,
+    ) -> WatermarkQuery {
+        // Take the time first. A drain that is not counted yet then cannot be satisfied by this poll.
+        let time = Instant::now();
+        let count = if drains() > 0 { usize::MAX } else { POLLED_COLLECTIONS };
+        self.polls += 1;
+        let polled = self.assembler.collections_to_poll(self.polls * POLLED_COLLECTIONS, count);
         let with_next_offset = |topic: Topic| {
             let partition = topic.partition(self.lane);
             let next_offset = reader.next_offset(&partition);
@@ -74,16 +89,16 @@ impl FollowedLane {
         };
         let (commit_partition, commits_read_to) = with_next_offset(Topic::Positions);
         let highest_lane_sequence = self.assembler.highest_lane_sequence();
-        let feed_topics = self.assembler.collections().cloned().map(Topic::Feed);
+        let feed_topics = polled.iter().copied().cloned().map(Topic::Feed);
         let unchecked_feeds =
-            self.assembler.collections().filter(|name| self.assembler.needs_low_watermark(name));
+            polled.iter().copied().filter(|name| self.assembler.needs_low_watermark(name));
         let unchecked_topics = unchecked_feeds
             .cloned()
             .map(Topic::Feed)
             .chain((commits_read_to == 0).then_some(Topic::Positions));
         WatermarkQuery {
             unchecked_starts: unchecked_topics.map(|topic| topic.partition(self.lane)).collect(),
-            progress: ReadProgress { time: Instant::now(), commits_read_to, highest_lane_sequence },
+            progress: ReadProgress { time, commits_read_to, highest_lane_sequence },
             commit_partition,
             feed_partitions: feed_topics.map(with_next_offset).collect(),
         }

@@ -7,9 +7,12 @@
 //! 3. Let each lane release its complete transactions, and enforce the limit on buffered bytes.
 //! 4. Store the released records in one LMDB transaction, and then announce them.
 //! 5. Do a bounded amount of rebuilding, and a bounded amount of pruning.
-//! 6. Start following any new collections, and start a watermark poll if one is due.
+//! 6. Start and stop following lanes (see [`lane_changes`]).
+//! 7. Start following any new collections, and start a watermark poll if one is due.
 //!
 //! The state of each lane is in [`FollowedLane`].
+
+mod lane_changes;
 
 use std::{
     sync::{Arc, atomic::Ordering},
@@ -59,6 +62,7 @@ pub struct Follower {
     pruning: PruneSchedule,
     /// The followed lanes, in ascending order.
     lanes: Vec<FollowedLane>,
+    lane_changes: lane_changes::LaneChanges,
     /// Receives the result of the watermark poll that is in progress, if there is one. The result
     /// has an element for each of `lanes`, or is empty if the whole poll failed.
     watermark_poll: Option<oneshot::Receiver<Vec<Option<CatchUpTarget>>>>,
@@ -85,20 +89,8 @@ impl Follower {
         let writer = view
             .store
             .write(|txn| ViewWriter::open(txn, log.id(), log.lanes(), contents.clone()))?;
-        let mut reader = log.reader()?;
-        let mut lanes = Vec::new();
-        for &lane in view.followed() {
-            lanes.push(view.store.read(|rows| {
-                let snapshot = Snapshot::new(rows, log.lanes());
-                FollowedLane::resume(
-                    lane,
-                    snapshot.partition_heads(lane)?,
-                    snapshot.lane_unchecked(lane)?,
-                    &mut *reader,
-                )
-            })?);
-        }
-        Ok(Self {
+        let reader = log.reader()?;
+        let mut follower = Self {
             view: Arc::clone(view),
             log: Arc::clone(log),
             control: Arc::clone(control),
@@ -111,10 +103,13 @@ impl Follower {
                 next_pass_at: Instant::now(),
                 resume_key: None,
             },
-            lanes,
+            lanes: Vec::new(),
+            lane_changes: lane_changes::LaneChanges::new(view),
             watermark_poll: None,
             watermark_poll_started_at: Instant::now(),
-        })
+        };
+        follower.resume_lanes()?;
+        Ok(follower)
     }
 
     /// Follows the log until the process shuts down or an error occurs.
@@ -126,6 +121,7 @@ impl Follower {
             self.store_and_publish()?;
             self.rebuild()?;
             self.prune()?;
+            self.change_lanes()?;
             if self.view.is_corrupt.load(Ordering::Relaxed) {
                 // Return without sealing the store. The next start then checks the whole cache,
                 // and discards it.
@@ -147,14 +143,26 @@ impl Follower {
         // so a long timeout would delay it. The same applies to the next rebuild or prune step.
         let is_busy = self.watermark_poll.is_some()
             || self.rebuilder.is_busy()
+            || self.lane_changes.is_busy()
             || self.pruning.resume_key.is_some();
         let timeout = if is_busy { BUSY_READ_TIMEOUT } else { IDLE_READ_TIMEOUT };
+        let timeout = if self.lane_changes.has_chunks_waiting { Duration::ZERO } else { timeout };
         let polled = self.reader.poll(timeout, READ_BYTES)?;
+        let costs =
+            polled.entries.iter().map(|entry| entry.record.size() + crate::RECORD_COST_BYTES);
+        self.view.read_bytes.fetch_add(costs.sum::<usize>() as u64, Ordering::Relaxed);
+        self.note_decided_offsets(&polled.entries);
         for entry in &polled.entries {
-            self.lane_mut(entry.partition.lane).assembler.receive(entry);
+            if self.follows(entry.partition.lane) {
+                self.lane_mut(entry.partition.lane).assembler.receive(entry);
+            }
         }
         for partition in polled.out_of_range {
-            self.reread_shrunk_partition(partition);
+            if self.follows(partition.lane) {
+                self.reread_shrunk_partition(partition);
+            } else {
+                self.reader.assign(&partition, 0)?;
+            }
         }
         Ok(())
     }
@@ -237,6 +245,7 @@ impl Follower {
             let published = &self.view.lanes[followed.lane as usize];
             followed.publish(LaneStatus { quarantined, ..status }, published);
         }
+        self.note_caught_up_copies();
         Ok(())
     }
 
@@ -283,8 +292,9 @@ impl Follower {
             || self.lanes.iter().any(FollowedLane::needs_target);
         let interval =
             if is_urgent { URGENT_WATERMARK_POLL_INTERVAL } else { WATERMARK_POLL_INTERVAL };
-        let is_due =
-            self.watermark_poll.is_none() && self.watermark_poll_started_at.elapsed() >= interval;
+        let is_due = !self.lanes.is_empty()
+            && self.watermark_poll.is_none()
+            && self.watermark_poll_started_at.elapsed() >= interval;
         if is_due {
             self.view.watermark_poll_requested.store(false, Ordering::SeqCst);
         }
@@ -300,8 +310,9 @@ impl Follower {
     /// Polls the watermarks in a tokio task, so that the follower can keep reading meanwhile.
     fn start_watermark_poll(&mut self) {
         self.watermark_poll_started_at = Instant::now();
-        let queries =
-            self.lanes.iter().map(|followed| followed.watermark_query(&*self.reader)).collect();
+        let drains = || self.view.drains.receiver_count();
+        let query = |followed: &mut FollowedLane| followed.watermark_query(&*self.reader, drains);
+        let queries = self.lanes.iter_mut().map(query).collect();
         let poll = watermarks::poll(Arc::clone(&self.log), queries);
         let (sender, receiver) = oneshot::channel();
         tokio::spawn(async move {

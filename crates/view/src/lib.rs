@@ -8,6 +8,7 @@
 //! - [`Snapshot`] is a consistent read of the view at one instant.
 //! - [`LaneStatus`] reports how much of a lane has been applied, and whether it can be read.
 //! - [`scan::FeedScan`] decides which lines a reader receives, and when a cursor is refused.
+//! - [`CopySource`] supplies the lanes that [`View::copy_lane`] has copied on other nodes.
 //! - [`manual::ManualView`] is a view without a thread, for simulations.
 //!
 //! # How a record reaches a reader
@@ -40,6 +41,7 @@
 mod assembler;
 mod buffer;
 mod checks;
+mod copy;
 mod error;
 mod followed_lane;
 mod follower;
@@ -48,6 +50,7 @@ mod metrics;
 mod rebuilder;
 mod records;
 pub mod scan;
+mod selection;
 mod spans;
 mod status;
 mod tables;
@@ -58,7 +61,7 @@ use std::{
     path::Path,
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering},
+        atomic::{AtomicBool, AtomicU64, Ordering},
     },
     time::{Duration, Instant},
 };
@@ -73,8 +76,11 @@ use scrollgate_store::Store;
 use tokio::sync::watch;
 
 pub use checks::RecordLoss;
+pub use copy::{CopyError, CopyEvent, CopyPosition, CopySource};
 pub use error::Error;
 pub use records::{ChangedFeed, FeedId, PartitionHead};
+pub use selection::LaneSelection;
+use selection::SharedSelection;
 use status::PublishedLane;
 pub use status::{LaneStatus, Truncation};
 pub use tables::{FeedState, LaneState, LatestChange, MismatchReport, Snapshot, ViewContents};
@@ -84,42 +90,56 @@ use watchers::Watchers;
 /// The view is ready only if at least one lane was confirmed to be up to date within this time.
 const READY_CONFIRMATION_AGE: Duration = Duration::from_secs(10);
 
+/// The view's fixed work for each record, expressed as bytes and added to the record's size.
+pub const RECORD_COST_BYTES: usize = 512;
+
 /// The shared handle to a node's view. It reads the store, and waits for the follower's progress.
 pub struct View {
     store: Store,
-    /// The lanes that this node copies, in ascending order.
+    /// The lanes that this node always copies, in ascending order.
     followed: Vec<Lane>,
+    selection: SharedSelection,
+    /// See [`Self::copy_kind`].
+    copy_kind: String,
     /// The progress of every lane of the log, followed or not. The index is the lane's number.
     lanes: Vec<PublishedLane>,
     watchers: Arc<Watchers>,
     changed_feeds: CoalescingQueue<ChangedFeed, Option<String>>,
     /// Set by [`Self::drain`] to make the follower start its next watermark poll early.
     watermark_poll_requested: AtomicBool,
+    /// Has a receiver for each call of [`Self::drain`] that is in progress.
+    drains: watch::Sender<()>,
     /// Set when a read finds that the store is corrupt. The follower then stops with an error.
     is_corrupt: AtomicBool,
+    /// See [`Self::read_bytes`].
+    read_bytes: AtomicU64,
 }
 
 impl View {
     /// Opens the view in `directory`, and starts the follower thread.
     ///
-    /// `followed` lists the lanes to copy, in ascending order. `prune_interval` is how often the
+    /// `selection` says which lanes to copy. `prune_interval` is how often the
     /// view removes superseded lines that are older than their collection's `history`.
     pub fn start(
         log: &Arc<dyn Log>,
         control: &Arc<Control>,
         directory: &Path,
-        (contents, followed): (ViewContents, Vec<Lane>),
+        (contents, selection): (ViewContents, LaneSelection),
         prune_interval: Duration,
         tasks: &TaskGroup,
     ) -> scrollgate_log::Result<Arc<Self>> {
-        // The store discards a cache that was written with a different identity.
-        let identity = format!(
-            "{} {} {} {} {contents:?} {followed:?}",
+        // A worker's cache may have any lane.
+        let followed =
+            if selection.is_worker { (0..log.lanes()).collect() } else { selection.fixed.clone() };
+        let copy_kind = format!(
+            "{} {} {} {} {contents:?}",
             tables::LAYOUT_VERSION,
             log.id(),
             log.revision(),
             log.lanes()
         );
+        // The store discards a cache that was written with a different identity.
+        let identity = format!("{copy_kind} {followed:?}");
         let commit_partitions = Topic::Positions.partitions(log.lanes()).into_iter();
         let new_lane = |commit_partition| PublishedLane {
             freshness: FreshnessTracker::new(Arc::clone(log), commit_partition),
@@ -128,12 +148,16 @@ impl View {
         };
         let view = Arc::new(Self {
             store: Store::cache(directory, &identity)?,
-            followed,
+            selection: SharedSelection::new(&selection, log.lanes()),
+            copy_kind,
+            followed: selection.fixed,
             lanes: commit_partitions.map(new_lane).collect(),
             watchers: Arc::default(),
             changed_feeds: CoalescingQueue::default(),
             watermark_poll_requested: AtomicBool::new(false),
+            drains: watch::Sender::default(),
             is_corrupt: AtomicBool::new(false),
+            read_bytes: AtomicU64::new(0),
         });
         let follower = follower::Follower::new(&view, log, control, &contents, prune_interval)?;
         tasks.spawn_thread("view", move |tasks| follower.run(tasks));
@@ -145,7 +169,8 @@ impl View {
         self.lanes.len() as Lane
     }
 
-    /// Returns the lanes that this node copies, in ascending order. No other lane is ever settled.
+    /// Returns the lanes that this node always copies, in ascending order. Only a worker has
+    /// [other copies](Self::copies).
     pub fn followed(&self) -> &[Lane] {
         &self.followed
     }
@@ -154,17 +179,23 @@ impl View {
         scrollgate_log::lane_of(tenant, self.lanes())
     }
 
+    /// Returns the size of all records that the follower has read, plus [`RECORD_COST_BYTES`] for each.
+    pub fn read_bytes(&self) -> u64 {
+        self.read_bytes.load(Ordering::Relaxed)
+    }
+
     /// Subscribes to a lane's status.
     pub fn status(&self, lane: Lane) -> watch::Receiver<LaneStatus> {
         self.lanes[lane as usize].status.subscribe()
     }
 
-    /// Checks that every followed lane is settled, and that the log was recently reachable. The error
-    /// says what the view is waiting for.
+    /// Checks that every [established](Self::established) lane is settled, and that the log was recently
+    /// reachable. The error says what the view is waiting for.
     pub fn check_ready(&self) -> Result<(), String> {
         let status_of = |lane: Lane| self.lanes[lane as usize].status.borrow();
+        let lanes = self.established();
         let unsettled: Vec<_> =
-            self.followed.iter().copied().filter(|&lane| !status_of(lane).settled).collect();
+            lanes.iter().copied().filter(|&lane| !status_of(lane).settled).collect();
         if let Some(lane) = unsettled.iter().find(|&&lane| status_of(lane).drained) {
             return Err(format!(
                 "the positions topic lacks the commit record for the last changes of lane {lane}; \
@@ -175,7 +206,9 @@ impl View {
             return Err(format!("{}; it is waiting for the lanes {unsettled:?}", Error::Unsettled));
         }
         let is_recent = |time: Instant| time.elapsed() < READY_CONFIRMATION_AGE;
-        if self.followed.iter().any(|&lane| status_of(lane).confirmed_at.is_some_and(is_recent)) {
+        if lanes.is_empty()
+            || lanes.iter().any(|&lane| status_of(lane).confirmed_at.is_some_and(is_recent))
+        {
             return Ok(());
         }
         Err(format!(
@@ -230,6 +263,7 @@ impl View {
     /// Only the lane's writer should call this. There is no timeout, and a lane that is being
     /// written to may never be drained.
     pub async fn drain(&self, lane: Lane) -> LaneStatus {
+        let _in_progress = self.drains.subscribe();
         let called_at = Instant::now();
         self.watermark_poll_requested.store(true, Ordering::SeqCst);
         self.wait_for(lane, |status| status.drained && status.confirmed_at > Some(called_at)).await

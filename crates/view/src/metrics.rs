@@ -16,6 +16,7 @@ pub struct Metrics {
     pub applied: IntCounter,
     pub pruned: IntCounter,
     pub rebuilds: IntCounter,
+    pub used_bytes: prometheus::IntGauge,
 }
 
 pub static METRICS: LazyLock<Metrics> = LazyLock::new(|| register().expect("names are unique"));
@@ -40,6 +41,10 @@ fn register() -> prometheus::Result<Metrics> {
             "scrollgate_view_short_partitions",
             "Feed partitions that end before the last record that their writer committed.",
         )?,
+        used_bytes: prometheus::register_int_gauge!(
+            "scrollgate_view_used_bytes",
+            "The part of the view's file that holds data."
+        )?,
         pruned: register_int_counter!(
             "scrollgate_view_pruned_changes_total",
             "Superseded changes removed from the view."
@@ -53,4 +58,16 @@ fn register() -> prometheus::Result<Metrics> {
             "Changes applied to the view."
         )?,
     })
+}
+
+impl Metrics {
+    /// Removes the series of a lane that the view no longer follows.
+    pub fn remove_lane(&self, lane: scrollgate_log::Lane) {
+        let label = [lane.to_string()];
+        // Removing fails only if the series does not exist.
+        let _ = self.lag.remove_label_values(&label);
+        for gauge in [&self.settled, &self.mismatched_feeds, &self.truncated_partitions] {
+            let _ = gauge.remove_label_values(&label);
+        }
+    }
 }

@@ -57,6 +57,12 @@ impl Rebuilder {
         self.job.take_if(|job| job.partition.lane == lane);
     }
 
+    /// Drops all state for a lane that is no longer followed.
+    pub fn forget(&mut self, lane: Lane) {
+        self.cancel(lane);
+        self.quarantined.remove(&lane);
+    }
+
     pub fn quarantined_count(&self, lane: Lane) -> usize {
         self.quarantined.get(&lane).map_or(0, HashSet::len)
     }

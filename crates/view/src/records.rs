@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use borsh::{BorshDeserialize, BorshSerialize};
-use itertools::Itertools;
+use foldhash::HashMap;
 use scrollgate_control::{Collection, Grant};
 use scrollgate_log::{
     Offset,
@@ -110,8 +110,17 @@ pub fn group_by_feed<'a>(
     collection: &'a CollectionName,
     records: &'a [BufferedRecord],
 ) -> impl Iterator<Item = (FeedId, Vec<&'a FeedRecord>)> {
-    let records = records.iter().map(|buffered| &buffered.record);
-    let groups = records.into_group_map_by(|record| (&record.tenant, record.incarnation));
+    let feed_of =
+        |buffered: &'a BufferedRecord| (&buffered.record.tenant, buffered.record.incarnation);
+    let mut groups = HashMap::<_, Vec<_>>::default();
+    // A batch's records are consecutive, and share one lookup.
+    let is_same_feed = |a: &BufferedRecord, b: &BufferedRecord| {
+        a.record.incarnation == b.record.incarnation && a.record.tenant == b.record.tenant
+    };
+    for run in records.chunk_by(is_same_feed) {
+        let group = groups.entry(feed_of(&run[0])).or_default();
+        group.extend(run.iter().map(|buffered| &buffered.record));
+    }
     groups.into_iter().map(|((tenant, incarnation), records)| {
         let feed = Feed { tenant: tenant.clone(), collection: collection.clone() };
         (FeedId { feed, incarnation }, records)

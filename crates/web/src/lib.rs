@@ -11,6 +11,7 @@
 //! - [`Prefer`] parses the `Prefer` header.
 //! - [`ListParameters`] and [`next_link`] paginate a response. [`find_next_link`] is for code that
 //!   reads a paginated response.
+//! - [`middleware()`] turns a function into a layer that is cheap to clone.
 //! - [`observe()`] is the middleware for request ids, tracing and the latency metric.
 //!
 //! The crate starts no threads or tasks. It never puts a request's URL into a log, a span or a
@@ -21,6 +22,7 @@ mod event;
 mod extract;
 mod link;
 mod list;
+mod middleware;
 mod observe;
 mod prefer;
 mod problem;
@@ -31,7 +33,8 @@ pub use event::EventSubject;
 pub use extract::{Json, LargeJson, NoParameters, Path, Query};
 pub use link::{MalformedLink, find_next_link};
 pub use list::{ListParameters, next_link, page_size};
-pub use observe::{Caller, observe};
+pub use middleware::{Next, RouteService, middleware};
+pub use observe::{Caller, in_request_span, observe, observe_without_span};
 pub use prefer::{PREFERENCE_APPLIED, Prefer};
 pub use problem::{Code, ForShard, Problem, ProblemBody};
 pub use tokens::{Operator, TokenRole, Tokens, bearer};

@@ -153,17 +153,19 @@ impl<E: Classify> From<E> for Problem {
             ErrorClass::UpgradeRequired => Code::UpgradeRequired.because(error),
             ErrorClass::Lagging => Self::retry_later(error),
             ErrorClass::Transient => {
-                tracing::warn!(%error, "a request failed");
+                crate::in_request_span(|| tracing::warn!(%error, "a request failed"));
                 Self::retry_later(error)
             }
             ErrorClass::NeedsOperator => {
-                tracing::warn!(%error, "a request failed");
+                crate::in_request_span(|| tracing::warn!(%error, "a request failed"));
                 Code::Unavailable.because(error)
             }
             ErrorClass::DamagedFeed => Code::Unavailable
                 .because(format_args!("{error}; keep your copy, and report this to the provider")),
             ErrorClass::LocalStore => {
-                tracing::error!(%error, "could not read the local store");
+                crate::in_request_span(
+                    || tracing::error!(%error, "could not read the local store"),
+                );
                 Self::retry_later("this node could not read its local store")
             }
         }

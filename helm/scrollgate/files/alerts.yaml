@@ -10,6 +10,13 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} is more than 10 s behind the log."
           runbook_url: docs/runbook.md#scrollgatelagging
+      - alert: ScrollgateWritesLimited
+        expr: max by (namespace, instance) (scrollgate_view_limiting_writes) == 1
+        for: 15m
+        labels: {severity: warning, kind: late}
+        annotations:
+          summary: "{{ $labels.instance }} cannot keep up with bulk writes, and is slowing them down."
+          runbook_url: docs/runbook.md#scrollgatewriteslimited
       - alert: ScrollgateLaneUnserved
         # Only gateways export scrollgate_streams, so the `and` excludes the workers.
         expr: max by (namespace, lane) (scrollgate_view_settled and on (instance) scrollgate_streams) == 0
@@ -29,6 +36,16 @@ groups:
         annotations:
           summary: Some lanes have no writer, so their changes are not reaching the feeds.
           runbook_url: docs/runbook.md#scrollgatelaneunwritten
+      - alert: ScrollgateStandbyMissing
+        # The second condition spares a deployment that has had only one worker for a day.
+        expr: >-
+          max by (namespace, lane) (scrollgate_standby_warm) == 0
+          and on (namespace) max_over_time(count by (namespace) (scrollgate_standby_warm{lane="0"})[1d:5m]) > 1
+        for: 15m
+        labels: {severity: warning, kind: late}
+        annotations:
+          summary: "Lane {{ $labels.lane }} has no warm standby, so losing its worker would stop its writes."
+          runbook_url: docs/runbook.md#scrollgatestandbymissing
       - alert: ScrollgateBacklog
         expr: max by (namespace, lane) (scrollgate_inbox_backlog_batches) > 100
         for: 5m
@@ -70,6 +87,16 @@ groups:
         annotations:
           summary: Events cannot be stored, so admin and portal requests are refused.
           runbook_url: docs/runbook.md#scrollgateeventsfailing
+      # The delay covers the time for which a crashed node's upload keeps the others from saving its lane.
+      - alert: ScrollgateSnapshotsFailing
+        expr: >-
+          max by (namespace, instance) (scrollgate_snapshot_overdue_lanes) > 0
+          or sum by (namespace, instance) (rate(scrollgate_snapshot_failures_total{operation=~"list|remove"}[10m])) > 0
+        for: 2h
+        labels: {severity: warning, kind: late}
+        annotations:
+          summary: "{{ $labels.instance }} cannot save or remove snapshots, so cold starts may be slow, and erased data may stay."
+          runbook_url: docs/runbook.md#scrollgatesnapshotsfailing
       - alert: ScrollgateConsumersUntracked
         expr: >-
           min by (namespace, instance) (scrollgate_consumer_tracking_up) == 0

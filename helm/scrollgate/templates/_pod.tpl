@@ -2,6 +2,8 @@
 {{- define "scrollgate.pod" -}}
 {{- $own := get .Values .role -}}
 {{- $kafka := .Values.kafka -}}
+{{- /* After `helm upgrade --reuse-values` from a chart without snapshots, the key is missing. */ -}}
+{{- $snapshots := default dict .Values.snapshots -}}
 {{- $secrets := dict "ca" $kafka.tls.caSecret "client" $kafka.tls.clientSecret "sasl" $kafka.sasl.existingSecret "oidc-ca" (dig "oidc" "caSecret" "" $kafka.sasl) -}}
 metadata:
   labels:
@@ -51,6 +53,7 @@ spec:
           "SCROLLGATE_LANES" (toJson $kafka.lanes)
           "SCROLLGATE_TENANT_REQUESTS_PER_SECOND" (toJson .Values.quotas.requestsPerSecond)
           "SCROLLGATE_TENANT_STREAMS" (toJson .Values.quotas.streams)
+          "SCROLLGATE_STANDBY_DELAY" .Values.standbyDelay
           "SCROLLGATE_CONSUMER_RETENTION" .Values.consumerRetention
           "SCROLLGATE_PUBLIC_URL" (include "scrollgate.publicUrl" .)
           "SCROLLGATE_EVENT_RETENTION" .Values.eventRetention
@@ -64,6 +67,12 @@ spec:
         {{- $urls = append $urls (printf "http://%s-gateway-%d:8081" (include "scrollgate.name" $) .) }}
         {{- end }}
         {{- $variables = merge $variables (dict "SCROLLGATE_SHARD" .shard "SCROLLGATE_SHARDS" (join "," $urls)) }}
+        {{- end }}
+        {{- if $snapshots.url }}
+        {{- $variables = merge $variables (default dict $snapshots.env) (dict
+          "SCROLLGATE_SNAPSHOTS" $snapshots.url
+          "SCROLLGATE_SNAPSHOT_INTERVAL" $snapshots.interval
+          "SCROLLGATE_SNAPSHOT_RETENTION" $snapshots.retention) }}
         {{- end }}
         {{- if .Values.tracing.endpoint }}
         {{- $variables = merge $variables (dict
@@ -89,6 +98,10 @@ spec:
             secretKeyRef: {name: {{ quote $.Values.auth.existingSecret }}, key: {{ quote $operator.tokenKey }}}
         {{- end }}
         {{- with $own.extraEnv }}{{ toYaml . | nindent 8 }}{{ end }}
+      {{- with $snapshots.existingSecret }}
+      envFrom:
+        - secretRef: {name: {{ quote . }}}
+      {{- end }}
       ports:
         - {name: public, containerPort: 8080}
         - {name: private, containerPort: 8081}

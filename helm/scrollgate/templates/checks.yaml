@@ -3,6 +3,7 @@
 {{- $sasl := .kafka.sasl -}}
 {{- /* After `helm upgrade --reuse-values` from a chart without OIDC, this key is missing. */ -}}
 {{- $oidc := default dict $sasl.oidc -}}
+{{- $snapshots := default dict .snapshots -}}
 {{- $isOidc := eq $sasl.mechanism "OAUTHBEARER" -}}
 {{- $isIam := eq $sasl.mechanism "AWS_MSK_IAM" -}}
 {{- if not .kafka.bootstrapServers -}}
@@ -25,6 +26,8 @@
 {{- fail "terminationGracePeriodSeconds must be at least preStopSeconds plus 25, or a pod can be killed during the drain of its requests" -}}
 {{- else if or .ingest.shards (gt (int .gateway.shards) (int .kafka.lanes)) -}}
 {{- fail "shards can only be set under gateway, and gateway.shards must not be greater than kafka.lanes" -}}
+{{- else if and (compact (values $snapshots)) (not $snapshots.url) -}}
+{{- fail "snapshots has settings, but no place to keep them; set snapshots.url" -}}
 {{- else if and .ingress.enabled (not .ingress.host) -}}
 {{- fail "ingress is enabled without a host name; set ingress.host" -}}
 {{- else if and .httpRoute.enabled (not .httpRoute.parentRefs) -}}

@@ -42,7 +42,8 @@ spec:
   {{- else }}
   progressDeadlineSeconds: {{ int $.Values.progressDeadlineSeconds }}
   strategy:
-    rollingUpdate: {maxUnavailable: 0}
+    {{- /* Only two workers store each lane, so workers are replaced one at a time. */}}
+    rollingUpdate: {maxUnavailable: 0{{ if eq $context.role "ingest" }}, maxSurge: 1{{ end }}}
   {{- end }}
 {{- if $own.podDisruptionBudget.enabled }}
 ---

@@ -167,8 +167,9 @@ fn reported_outcomes(body: &Value) -> Value {
 /// Returns the numbers of the requests in the order of their first markers in the ledger.
 fn request_order(ledger: &str) -> Vec<u64> {
     let lines = ledger.lines().map(|line| serde_json::from_str::<Line>(line).unwrap());
-    let is_first_marker =
-        |line: &Line| line.object_id == MARKER_ID && line.object.unwrap().get().contains("begun");
+    let is_first_marker = |line: &Line| {
+        line.object_id.starts_with(MARKER_ID) && line.object.unwrap().get().contains("begun")
+    };
     lines.filter(is_first_marker).map(|line| line.meta.unwrap().request).collect()
 }
 

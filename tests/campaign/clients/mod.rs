@@ -38,6 +38,8 @@ pub use workload::{RunFlags, Workload};
 // The numbers in the names are chosen so that each lane has one busy and one quiet tenant.
 const BUSY_TENANTS: [&str; 4] = ["busy-0", "busy-8", "busy-1", "busy-3"];
 const QUIET_TENANTS: [&str; 4] = ["quiet-2", "quiet-0", "quiet-8", "quiet-6"];
+/// The tenants of two lanes give every change a version, so that those lanes get direct writes.
+const VERSIONED_TENANTS: [&str; 4] = ["busy-1", "busy-3", "quiet-8", "quiet-6"];
 
 // The names of the long-lived readers, which run from the start of a run to its end.
 const PAGER: &str = "pager";

@@ -10,7 +10,7 @@ use rand::{RngExt, rngs::StdRng};
 use reqwest::Method;
 use serde_json::json;
 
-use super::{Tenant, failover::FailoverClient};
+use super::{Tenant, VERSIONED_TENANTS, failover::FailoverClient};
 use crate::history::{COLLECTIONS, Change, LEDGER, MARKER_ID, WriteRequest, WriteResult};
 
 // The numbers of distinct ids that a tenant writes with and without a version. They are small, so
@@ -37,7 +37,8 @@ impl Writer<'_> {
         let random = &mut self.random;
         // Versions rise with the request number, but the ranges of nearby requests overlap. A
         // version can therefore be higher than, equal to or lower than the stored one.
-        let version = random.random_bool(0.8).then(|| request + random.random_range(0..20));
+        let has_version = VERSIONED_TENANTS.contains(&tenant) || random.random_bool(0.8);
+        let version = has_version.then(|| request + random.random_range(0..20));
         // The model relies on each id being written either always with a version, or never.
         let id = match version {
             Some(_) => format!("{tenant}-v{}", random.random_range(0..VERSIONED_IDS)),
@@ -64,10 +65,7 @@ impl Writer<'_> {
         let tenant = self.tenant;
         let number = tenant.requests_sent.fetch_add(1, SeqCst) + 1;
         let payload = self.changes_to_retry.take().unwrap_or_else(|| self.random_changes(number));
-        let [first_marker, last_marker] = ["begun", "done"].map(|stage| {
-            let object = Some(json!({ "tenant": tenant.name, stage: number }).to_string());
-            Change { collection: LEDGER, id: MARKER_ID.into(), version: None, object }
-        });
+        let [first_marker, last_marker] = markers(tenant.name, number);
         let changes = [&[first_marker], &payload[..], &[last_marker]].concat();
         let body: String = changes.iter().map(|change| encode_change(change, number)).collect();
         let prefer = if self.random.random_bool(0.1) { "respond-async" } else { "" };
@@ -99,6 +97,17 @@ impl Writer<'_> {
         self.changes_to_retry = (!is_acknowledged).then_some(payload);
         is_acknowledged.then_some(number)
     }
+}
+
+/// Returns the [markers](MARKER_ID) with which a request begins and ends.
+fn markers(tenant: &str, request: u64) -> [Change; 2] {
+    let version = VERSIONED_TENANTS.contains(&tenant).then_some(request);
+    // A marker with a version would be stale behind a later request's, unless it has an id of its own.
+    let first_id = version.map_or(MARKER_ID.into(), |_| format!("{MARKER_ID}-{request}"));
+    [("begun", first_id), ("done", MARKER_ID.into())].map(|(stage, id)| {
+        let object = Some(json!({ "tenant": tenant, stage: request }).to_string());
+        Change { collection: LEDGER, id, version, object }
+    })
 }
 
 /// Encodes a change for `POST /ingest`, with the number of its request in `meta`.

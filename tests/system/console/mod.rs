@@ -80,7 +80,7 @@ impl Deref for Site {
 }
 
 /// What a user does on a page. Controls are found by their visible labels.
-trait User {
+pub trait User {
     fn see(&self, text: &str);
     fn see_no(&self, text: &str);
     /// Waits for a table row whose cells start with these texts.

@@ -89,6 +89,9 @@ fn the_overview_shows_stopped_workers_the_backlog_and_a_missing_shard() {
     browser.sign_in(&(up.private_url() + "/console"));
     browser.wait_for("/Caught up\\s+Workers\\s+1\\s+Backlog\\s+0 /.test(document.body.innerText)");
 
+    // The only worker has no standby.
+    browser.wait_for("/verified\\s+none/.test(document.body.innerText)");
+
     worker.stop(Signal::SIGTERM);
     browser.see("No ingest worker is running");
     browser.see_no("Caught up");

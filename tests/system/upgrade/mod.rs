@@ -33,6 +33,7 @@ mod old_nodes;
 mod raising;
 mod rolling;
 mod side_by_side;
+mod standbys;
 mod stored_data;
 
 use std::process::Command;

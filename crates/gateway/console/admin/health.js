@@ -13,6 +13,8 @@ import { badge, count, faint, figure, notice, number, table } from "../common/co
  * @property {number | null} backlog
  * @property {boolean} settled
  * @property {number} damaged
+ * @property {{worker: string, writing: boolean, warm: boolean}[] | null} copies
+ * @property {{age_seconds: number | null, overdue: boolean} | null} snapshots
  */
 /** @typedef {{lanes: Lane[], workers: number | null, node: string, served_changes: number, streams: number}} Health */
 
@@ -103,6 +105,25 @@ function integrityCell({ damaged, settled }) {
   return settled ? badge("good", "verified") : faint("unknown");
 }
 
+/** @param {Lane} lane */
+function standbyCell({ copies }) {
+  if (!copies) return faint("unknown");
+  const standbys = copies.filter((copy) => !copy.writing);
+  const warm = standbys.some((copy) => copy.warm);
+  const cell = warm ? badge("good", "warm") : badge("late", standbys.length ? "loading" : "none");
+  cell.title = copies.map(({ worker, writing }) => `${writing ? "Writer" : "Standby"}: ${worker}`).join("\n");
+  return cell;
+}
+
+/** @param {Lane} lane */
+function snapshotCell({ snapshots }) {
+  if (!snapshots) return faint("unknown");
+  const { age_seconds: age, overdue } = snapshots;
+  if (age === null) return overdue ? badge("late", "none") : faint("none");
+  const text = age < 3600 ? `${Math.floor(age / 60)} min old` : `${Math.floor(age / 3600)} h old`;
+  return overdue ? badge("late", text) : text;
+}
+
 const numberIfKnown = (/** @type {number | null} */ value) => (value === null ? faint("unknown") : number(value));
 
 /** @param {Health} health */
@@ -115,6 +136,8 @@ export const lanesTable = (health) =>
       Backlog: (lane) => numberIfKnown(backlogOf(lane, health)),
       Lag: lagCell,
       Integrity: integrityCell,
+      ...(health.lanes.some((lane) => lane.copies) && { Standby: standbyCell }),
+      ...(health.lanes.some((lane) => lane.snapshots) && { Snapshot: snapshotCell }),
     },
     { layout: "compact" },
   );

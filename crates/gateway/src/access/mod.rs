@@ -71,7 +71,7 @@ enum Credential {
     /// The provider is acting on the tenant's behalf.
     AdminToken,
     /// A key that scrollgate issued.
-    Key { id: String },
+    Key { key: Arc<ActiveKey> },
     /// A partner key. The grant is for one of its tenants, once that has been chosen.
     Partner { key: Arc<ActiveKey> },
     /// A portal token.
@@ -143,8 +143,7 @@ impl Access {
     /// Returns the key's id, or `None` if the credential is not a key that scrollgate issued.
     pub fn key_id(&self) -> Option<&str> {
         match &self.credential {
-            Credential::Key { id } => Some(id),
-            Credential::Partner { key } => Some(&key.key.id),
+            Credential::Key { key } | Credential::Partner { key } => Some(&key.key.id),
             _ => None,
         }
     }
@@ -182,7 +181,7 @@ impl Access {
             // The grant is also revoked when the endpoint is unreachable, or reduces the access.
             // Neither case should result in a 401, so ask the endpoint again.
             Credential::ForwardAuth { endpoint, authorization } => {
-                endpoint.check(authorization).await?;
+                Box::pin(endpoint.check(authorization)).await?;
                 Err(Problem::retry_later("the credential's permissions have changed"))
             }
             Credential::Partner { key } => Err(partner::access_ended(&key.grant)),
@@ -227,10 +226,11 @@ impl Authenticator {
         })
     }
 
+    /// The futures of the other methods are boxed, so that a request with a key need not move them around.
     async fn authenticate(&self, authorization: &HeaderValue) -> Result<Access, Problem> {
         let jwt_problem = match (bearer(authorization), &self.jwt) {
             (Some(token), _) if PortalSession::has_token_prefix(token) => {
-                let session = self.control.authenticate_portal(token).await?;
+                let session = Box::pin(self.control.authenticate_portal(token)).await?;
                 let grant = session.ok_or_else(invalid_credential)?.grant.into();
                 return Ok(Access { grant, credential: Credential::Portal });
             }
@@ -238,13 +238,14 @@ impl Authenticator {
             (Some(secret), _) if Key::has_key_prefix(secret) => {
                 let active =
                     self.control.authenticate(secret).await?.ok_or_else(invalid_credential)?;
+                let grant = Arc::clone(&active.grant);
                 let credential = match active.is_partner() {
-                    true => Credential::Partner { key: Arc::clone(&active) },
-                    false => Credential::Key { id: active.key.id.clone() },
+                    true => Credential::Partner { key: active },
+                    false => Credential::Key { key: active },
                 };
-                return Ok(Access { grant: Arc::clone(&active.grant), credential });
+                return Ok(Access { grant, credential });
             }
-            (Some(token), Some(jwt)) => match jwt.check(token).await {
+            (Some(token), Some(jwt)) => match Box::pin(jwt.check(token)).await {
                 Some(Ok(grant)) => return Ok(Access { grant, credential: Credential::Jwt }),
                 Some(Err(problem)) => Some(problem),
                 None => None,
@@ -254,7 +255,7 @@ impl Authenticator {
         let Some(endpoint) = self.forward.clone() else {
             return Err(jwt_problem.unwrap_or_else(invalid_credential));
         };
-        let grant = match (endpoint.check(authorization).await, jwt_problem) {
+        let grant = match (Box::pin(endpoint.check(authorization)).await, jwt_problem) {
             (Ok(grant), _) => grant.into(),
             // Both methods refused the credential. The JWT verifier's reason is more specific.
             (Err(problem), Some(jwt_problem)) if problem.code() == Code::Unauthorized => {

@@ -80,7 +80,7 @@ impl Access {
                  `GET /tenants` lists the tenants that you can read",
             )),
             (Credential::Partner { key }, Some(tenant)) => {
-                let grant = control.partner_grant(&key.key.id, &tenant).await?;
+                let grant = Box::pin(control.partner_grant(&key.key.id, &tenant)).await?;
                 Ok(self.with_grant(grant.ok_or_else(|| access_ended(&key.grant))?.into()))
             }
             (_, Some(tenant)) if tenant != self.tenant => Err(tenant_not_found()),

@@ -219,6 +219,8 @@ async fn find_tenant_with_objects(
             if state.tally.count > 0
                 && feed.collection == collection.name
                 && incarnation == collection.incarnation
+                // A node that is also a worker can have an incomplete copy of another shard's lane.
+                && gateway.ensure_tenant_is_local(&feed.tenant).is_ok()
             {
                 return Ok(Some(feed.tenant));
             }

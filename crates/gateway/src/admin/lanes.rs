@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 use utoipa::ToSchema;
 
+use super::lane_copies::LaneCopy;
 use crate::{Gateway, access::Admin, metrics::METRICS, shards::RequestOrigin};
 
 /// How long to wait for the log. The rest of the report is most needed while the log is unreachable.
@@ -62,6 +63,20 @@ struct LaneInfo {
     /// The number of feeds that are quarantined, plus the number of partitions that have lost
     /// records.
     damaged: usize,
+    /// The workers that have a copy of the lane. `null` if no worker reports its copies, as on the
+    /// embedded log and at format level 1, where every worker has every lane.
+    copies: Option<Vec<LaneCopy>>,
+    /// The gateways' snapshots of the lane, or `null` if snapshots are turned off.
+    snapshots: Option<LaneSnapshots>,
+}
+
+/// What the lane's gateway found when it last listed the snapshots, which it does every minute.
+#[derive(Serialize, Deserialize, ToSchema)]
+struct LaneSnapshots {
+    /// The age of the newest snapshot, or `null` if the gateway has found none.
+    age_seconds: Option<f64>,
+    /// Whether the lane could be saved, and yet has no snapshot from the last two intervals.
+    overdue: bool,
 }
 
 /// Show the lanes
@@ -79,10 +94,11 @@ pub async fn list_lanes(
     headers: HeaderMap,
     _: Query<NoParameters>,
 ) -> Json<LaneList> {
-    let (own, others, workers) = tokio::join!(
+    let (own, others, workers, mut copies) = tokio::join!(
         own_lanes(&gateway),
         gateway.shards.get_status_from_others::<LaneList>(origin, "/admin/lanes", &headers),
         count_workers(&gateway, origin),
+        list_copies(&gateway, origin),
     );
     let shard_of = |lane| lane % gateway.shards.settings.count();
     // Another shard's response also has placeholders, for the lanes that it does not hold.
@@ -92,7 +108,12 @@ pub async fn list_lanes(
     let mut reported: BTreeMap<_, _> = others.chain(own).map(|info| (info.lane, info)).collect();
     let lanes = (0..gateway.view.lanes()).map(|lane| {
         let placeholder = || LaneInfo { lane, missing: true, ..LaneInfo::default() };
-        LaneInfo { shard: shard_of(lane), ..reported.remove(&lane).unwrap_or_else(placeholder) }
+        let copies = copies.as_mut().map(|copies| copies.remove(&lane).unwrap_or_default());
+        LaneInfo {
+            shard: shard_of(lane),
+            copies,
+            ..reported.remove(&lane).unwrap_or_else(placeholder)
+        }
     });
     Json(LaneList {
         node: NODE_ID.clone(),
@@ -118,6 +139,11 @@ async fn own_lanes(gateway: &Gateway) -> Vec<LaneInfo> {
             lag_seconds: status.confirmed_at.map(|at| at.elapsed().as_secs_f64()),
             settled: status.settled,
             damaged: status.quarantined + status.truncated.len(),
+            snapshots: gateway.snapshots.as_ref().map(|snapshots| {
+                let found = snapshots.of_lane(&gateway.view, lane);
+                let age_seconds = found.age.map(|age| age.as_secs_f64());
+                LaneSnapshots { age_seconds, overdue: found.is_overdue }
+            }),
             ..LaneInfo::default()
         }
     };
@@ -131,4 +157,15 @@ async fn count_workers(gateway: &Gateway, origin: RequestOrigin) -> Option<usize
     }
     let count = gateway.services.log.count_members(ConsumerGroup::Writers);
     timeout(LOG_TIMEOUT, count).await.ok()?.ok()
+}
+
+/// Another shard does not need the copies either.
+async fn list_copies(
+    gateway: &Gateway,
+    origin: RequestOrigin,
+) -> Option<BTreeMap<u32, Vec<LaneCopy>>> {
+    if origin == RequestOrigin::OtherShard || gateway.services.control.level() < 2 {
+        return None;
+    }
+    timeout(LOG_TIMEOUT, gateway.lane_copies.list()).await.ok()?.ok()
 }

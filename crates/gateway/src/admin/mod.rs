@@ -7,6 +7,7 @@ mod export;
 mod feeds;
 mod import;
 pub mod keys;
+mod lane_copies;
 mod lanes;
 mod operators;
 mod partner_keys;
@@ -19,7 +20,10 @@ use std::sync::Arc;
 
 use utoipa_axum::{router::OpenApiRouter, routes};
 
-pub use self::{operators::index_event, rejects::index_reject, tenant_alias::with_tenant_alias};
+pub use self::{
+    lane_copies::LaneCopies, operators::index_event, rejects::index_reject,
+    tenant_alias::with_tenant_alias,
+};
 use crate::{Gateway, feed, hints, portal};
 
 /// Returns the routes that only other shards call. They are not part of the OpenAPI document.

@@ -1,7 +1,7 @@
 //! The reads and reports that are waiting to be saved. Only each consumer's latest ones are kept.
 
 use std::{
-    collections::{BTreeMap, HashMap, hash_map::Entry},
+    collections::{BTreeMap, hash_map::Entry},
     sync::Arc,
 };
 
@@ -65,30 +65,65 @@ impl Observation {
     }
 }
 
-pub type Observations = HashMap<RecordKey, Observation>;
+pub type Observations = foldhash::HashMap<RecordKey, Observation>;
 
 #[derive(Default)]
-pub struct Pending([Mutex<Observations>; STRIPES]);
+pub struct Pending([Mutex<Stripe>; STRIPES]);
+
+#[derive(Default)]
+struct Stripe {
+    observations: Observations,
+    /// The positions that [`Pending::ignore_repeats`] has been given.
+    ignored: foldhash::HashMap<RecordKey, State>,
+}
 
 impl Pending {
     /// Adds an observation, or drops it if there is no room. The consumer's next read makes up for that.
     pub fn add(&self, key: RecordKey, observation: Observation) {
-        let mut stripe = self.0[lane_of(&key.reader.tenant, STRIPES as u32) as usize].lock();
-        let is_full = stripe.len() >= MAX_OBSERVATIONS_PER_STRIPE;
-        match stripe.entry(key) {
+        let Stripe { observations, ignored } = &mut *self.stripe_of(&key).lock();
+        if let Some(state) = ignored.get(&key) {
+            if observation.origin == Origin::Read && observation.record.state == *state {
+                return;
+            }
+            ignored.remove(&key);
+        }
+        let is_full = observations.len() >= MAX_OBSERVATIONS_PER_STRIPE;
+        match observations.entry(key) {
             Entry::Occupied(mut known) => known.get_mut().merge(observation),
             Entry::Vacant(_) if is_full => METRICS.dropped.inc(),
             Entry::Vacant(slot) => _ = slot.insert(observation),
         }
     }
 
+    /// Drops further reads at a position that is already stored, until the consumer moves or
+    /// [`Self::stop_ignoring`] is called. The saver uses this when it has no capacity to update the time.
+    pub fn ignore_repeats(&self, key: RecordKey, position: State) {
+        let Stripe { observations, ignored } = &mut *self.stripe_of(&key).lock();
+        // The consumer may have moved while the saver was comparing.
+        let has_moved = observations.get(&key).is_some_and(|seen| seen.record.state != position);
+        if !has_moved && ignored.len() < MAX_OBSERVATIONS_PER_STRIPE {
+            ignored.insert(key, position);
+        }
+    }
+
+    pub fn stop_ignoring(&self) {
+        for stripe in &self.0 {
+            // The map is dropped after the lock has been released.
+            let _ignored = std::mem::take(&mut stripe.lock().ignored);
+        }
+    }
+
+    fn stripe_of(&self, key: &RecordKey) -> &Mutex<Stripe> {
+        &self.0[lane_of(&key.reader.tenant, STRIPES as u32) as usize]
+    }
+
     pub fn is_empty(&self) -> bool {
-        self.0.iter().all(|stripe| stripe.lock().is_empty())
+        self.0.iter().all(|stripe| stripe.lock().observations.is_empty())
     }
 
     /// Removes and returns all observations. Each lock is held only to swap its map.
     pub fn take(&self) -> [Observations; STRIPES] {
-        self.0.each_ref().map(|stripe| std::mem::take(&mut *stripe.lock()))
+        self.0.each_ref().map(|stripe| std::mem::take(&mut stripe.lock().observations))
     }
 }
 
@@ -97,8 +132,14 @@ pub struct Observer {
     tracker: Arc<ConsumerTracker>,
     reader: Reader,
     scope: Option<Scope>,
-    /// The collections that the request names, or `None` if it reads the whole account.
-    named: Option<Vec<CollectionName>>,
+    named: Named,
+}
+
+/// The collections that a request names.
+enum Named {
+    One(CollectionName),
+    Several(Vec<CollectionName>),
+    WholeAccount,
 }
 
 impl Observer {
@@ -107,10 +148,11 @@ impl Observer {
         let tracker = Arc::clone(gateway.consumers.as_ref()?);
         let reader = Reader { tenant: access.tenant.clone(), key_id: access.consumer_id()? };
         let named = match selection {
-            Selection::One(name) => Some(vec![name.clone()]),
-            Selection::Account { named, .. } => {
-                named.as_ref().map(|names| names.iter().cloned().collect())
+            Selection::One(name) => Named::One(name.clone()),
+            Selection::Account { named: Some(names), .. } => {
+                Named::Several(names.iter().cloned().collect())
             }
+            Selection::Account { named: None, .. } => Named::WholeAccount,
         };
         let scope = reader.is_external().then(|| Scope::of(access));
         Some(Self { tracker, reader, scope, named })
@@ -142,7 +184,11 @@ impl Observer {
             let position = Position { cursor, incarnation, scope, marks: BTreeMap::new() };
             self.add(Kind::Position, collection, State::Position(position), origin);
         };
-        let Some(named) = &self.named else { return add(None, None) };
+        let named = match &self.named {
+            Named::One(name) => std::slice::from_ref(name),
+            Named::Several(names) => names,
+            Named::WholeAccount => return add(None, None),
+        };
         let catalog = self.tracker.services.control.catalog();
         for collection in named.iter().filter_map(|name| catalog.get(name)) {
             add(Some(collection.name.clone()), Some(collection.incarnation));
@@ -202,5 +248,28 @@ pub(super) mod tests {
         assert_eq!(taken.len(), MAX_OBSERVATIONS_PER_STRIPE);
         assert_eq!(taken[&key(0)], position(Origin::Read, 2, 7));
         assert!(pending.is_empty());
+    }
+
+    #[test]
+    fn repeated_reads_are_ignored_only_until_the_consumer_moves_or_the_saver_asks_again() {
+        let pending = Pending::default();
+        let reader = Reader { tenant: "acme".parse().unwrap(), key_id: "1".into() };
+        let key = RecordKey { reader, kind: Kind::Position, collection: None };
+        let ignore =
+            || pending.ignore_repeats(key.clone(), position(Origin::Read, 1, 5).record.state);
+        let is_kept = |after| {
+            pending.add(key.clone(), position(Origin::Read, 2, after));
+            pending.take().iter().any(|stripe| !stripe.is_empty())
+        };
+        ignore();
+        assert_eq!([5, 5, 6, 5].map(is_kept), [false, false, true, true]);
+        ignore();
+        pending.stop_ignoring();
+        assert!(is_kept(5));
+
+        pending.add(key.clone(), position(Origin::Read, 2, 6));
+        ignore();
+        pending.take();
+        assert!(is_kept(5));
     }
 }

@@ -34,6 +34,9 @@ const REFRESHES_PER_SAVE: usize = 100;
 /// How many further refreshes wait for the following saves, so that a burst of polls loses none. They are
 /// all written within 10 s. The rest are dropped.
 const MAX_WAITING_REFRESHES: usize = 10 * REFRESHES_PER_SAVE;
+/// A consumer whose refresh was dropped has its further polls at that position ignored for up to this
+/// many saves. Comparing each of them with the index would be most of the cost of tracking.
+const SAVES_BETWEEN_COMPARISONS: u32 = 10;
 /// A record of this age has its time updated regardless of [`REFRESHES_PER_SAVE`].
 const MAX_STALENESS: Duration = Duration::from_mins(15);
 /// A stored time that is further in the future comes from a wrong clock, and does not protect its record.
@@ -53,8 +56,11 @@ pub struct Saver {
 
 pub async fn run(tracker: Arc<ConsumerTracker>) {
     loop {
-        tokio::time::sleep(SAVE_INTERVAL).await;
-        tracker.saver.lock().await.save(&tracker).await;
+        for _ in 0..SAVES_BETWEEN_COMPARISONS {
+            tokio::time::sleep(SAVE_INTERVAL).await;
+            tracker.saver.lock().await.save(&tracker).await;
+        }
+        tracker.pending.stop_ignoring();
     }
 }
 
@@ -158,6 +164,8 @@ fn plan(
     let mut plan = Plan::default();
     let (mut due, mut refreshes) = (Vec::new(), Vec::new());
     for (key, mut seen) in limit_names(assessor, observations)? {
+        // The state as the request left it, which the next lines can change.
+        let observed = seen.record.state.clone();
         if let State::Position(position) = &mut seen.record.state {
             assessor.narrow_cursor(&key, position)?;
         }
@@ -168,19 +176,23 @@ fn plan(
         match compare(&seen, stored.as_ref(), assessor.now) {
             Comparison::Outdated => {}
             Comparison::Refresh(staleness) if staleness < max_staleness => {
-                refreshes.push((staleness, (key, seen, stored)));
+                refreshes.push((staleness, (key, seen, stored), observed));
             }
             Comparison::Refresh(_) | Comparison::Changed => due.push((key, seen, stored)),
         }
     }
-    refreshes.sort_unstable_by_key(|(staleness, _)| Reverse(*staleness));
-    let mut refreshes = refreshes.into_iter().map(|(_, refresh)| refresh);
-    due.extend(refreshes.by_ref().take(REFRESHES_PER_SAVE));
-    for (key, seen, _) in refreshes.by_ref().take(MAX_WAITING_REFRESHES) {
+    refreshes.sort_unstable_by_key(|(staleness, ..)| Reverse(*staleness));
+    let mut refreshes = refreshes.into_iter();
+    due.extend(refreshes.by_ref().take(REFRESHES_PER_SAVE).map(|(_, refresh, _)| refresh));
+    for (_, (key, seen, _), _) in refreshes.by_ref().take(MAX_WAITING_REFRESHES) {
         tracker.pending.add(key, seen);
     }
-    for (key, seen, _) in refreshes {
-        if key.kind == Kind::Verdict && seen.origin != Origin::Recheck {
+    // A very short retention leaves no time for ignoring polls.
+    let can_ignore = max_staleness > 2 * SAVES_BETWEEN_COMPARISONS * SAVE_INTERVAL;
+    for (_, (key, seen, _), observed) in refreshes {
+        if key.kind == Kind::Position && seen.origin == Origin::Read && can_ignore {
+            tracker.pending.ignore_repeats(key, observed);
+        } else if key.kind == Kind::Verdict && seen.origin != Origin::Recheck {
             plan.to_recheck.push((key, Observation { origin: Origin::Recheck, ..seen }));
         }
     }
@@ -216,7 +228,7 @@ fn add_marks(
 /// identity provider may issue a new name with every token.
 fn limit_names(assessor: &Assessor, observations: Observations) -> Result<Observations, Error> {
     let mut names: HashMap<Tenant, HashSet<String>> = HashMap::new();
-    let mut limited = Observations::with_capacity(observations.len());
+    let mut limited = Observations::with_capacity_and_hasher(observations.len(), <_>::default());
     for (mut key, observation) in observations {
         if key.reader.has_name() && assessor.index.get(&key)?.is_none() {
             let known = match names.entry(key.reader.tenant.clone()) {

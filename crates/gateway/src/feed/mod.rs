@@ -8,10 +8,14 @@
 //! 3. [`reader`] scans the view into a [`page`].
 //! 4. For a stream, [`stream`] repeats step 3 whenever the feed changes.
 //!
+//! Most requests for this route do not pass axum's router, and start in [`direct`].
+//!
 //! The other routes are in [`list`] (`GET /feed`), [`compare`] (`digests` and `objects`) and [`report`].
 
 mod compare;
+mod direct;
 mod document;
+mod inline_read;
 mod list;
 mod page;
 mod read_path;
@@ -22,7 +26,7 @@ mod schema;
 mod stream;
 mod tenants;
 
-use std::sync::Arc;
+use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use axum::{
     extract::State,
@@ -30,18 +34,21 @@ use axum::{
         HeaderMap, HeaderValue,
         header::{AUTHORIZATION, CACHE_CONTROL, CONTENT_TYPE},
     },
-    middleware::map_response,
     response::{IntoResponse, Response},
 };
 use scrollgate_protocol::{ACCOUNT, Tenant, limits};
 use scrollgate_web::{Code, PREFERENCE_APPLIED, Path, Problem, ProblemBody, Query, next_link};
 use tokio::time::Instant;
+use tower::util::{AndThenLayer, option_layer};
 use tower_http::set_header::SetResponseHeaderLayer;
 use utoipa_axum::{router::OpenApiRouter, routes};
 
-pub use self::stream::NO_BUFFERING;
+pub use self::{
+    direct::{DIRECT_ROUTE, is_direct_read, read_directly},
+    stream::NO_BUFFERING,
+};
 use self::{
-    page::PageLimit,
+    page::{Page, PageLimit},
     read_path::{AuthorizedRead, Requested},
     reader::FeedReader,
     request::{FeedParameters, FeedRequest, ReadMode},
@@ -63,8 +70,8 @@ pub fn routes() -> OpenApiRouter<Arc<Gateway>> {
             .routes(routes!(schema::read_schema))
             .routes(routes!(compare::read_digests))
             .routes(routes!(compare::read_objects)),
+        Some(vary_by_tenant()),
     )
-    .layer(vary_by_tenant())
 }
 
 pub fn routes_on_behalf() -> OpenApiRouter<Arc<Gateway>> {
@@ -74,16 +81,28 @@ pub fn routes_on_behalf() -> OpenApiRouter<Arc<Gateway>> {
             .routes(routes!(read_feed_on_behalf))
             .routes(routes!(compare::read_digests_on_behalf))
             .routes(routes!(compare::read_objects_on_behalf)),
+        None,
     )
 }
 
-/// Adds `Cache-Control: no-store` to every response, and compresses pages.
-fn with_response_layers(routes: OpenApiRouter<Arc<Gateway>>) -> OpenApiRouter<Arc<Gateway>> {
+/// Adds `Cache-Control: no-store` and the header of `vary` to every response, and compresses pages.
+fn with_response_layers(
+    routes: OpenApiRouter<Arc<Gateway>>,
+    vary: Option<SetResponseHeaderLayer<HeaderValue>>,
+) -> OpenApiRouter<Arc<Gateway>> {
+    // Each separate call of `layer` would cost every request several allocations.
     routes.layer((
-        SetResponseHeaderLayer::overriding(CACHE_CONTROL, HeaderValue::from_static("no-store")),
-        map_response(compression::finish),
+        option_layer(vary),
+        no_store(),
+        AndThenLayer::new(|response| async {
+            Ok::<_, Infallible>(compression::finish(response).await.into_response())
+        }),
         compression::layer(),
     ))
+}
+
+fn no_store() -> SetResponseHeaderLayer<HeaderValue> {
+    SetResponseHeaderLayer::overriding(CACHE_CONTROL, HeaderValue::from_static("no-store"))
 }
 
 /// Read a feed
@@ -128,22 +147,32 @@ fn with_response_layers(routes: OpenApiRouter<Arc<Gateway>>) -> OpenApiRouter<Ar
 async fn read_feed(
     State(gateway): State<Arc<Gateway>>,
     Path(collection): Path<String>,
-    Query(mut parameters): Query<FeedParameters>,
+    Query(parameters): Query<FeedParameters>,
     headers: HeaderMap,
+) -> Result<Response, Problem> {
+    authenticate_and_serve(gateway, &collection, parameters, &headers).await
+}
+
+/// Responds to a tenant's request for the feed `name`.
+async fn authenticate_and_serve(
+    gateway: Arc<Gateway>,
+    name: &str,
+    mut parameters: FeedParameters,
+    headers: &HeaderMap,
 ) -> Result<Response, Problem> {
     let authorization = headers.get(AUTHORIZATION);
     // If the request has both credentials, the token stays in `parameters`, and
     // `FeedRequest::new` rejects the request.
     let access = match parameters.access_token.take_if(|_| authorization.is_none()) {
-        Some(token) if request::accepts_events(&headers) => {
-            Access::from_url_token(&gateway, &token, &headers).await
+        Some(token) if request::accepts_events(headers) => {
+            Box::pin(Access::from_url_token(&gateway, &token, headers)).await
         }
         Some(_) => {
             Err(Code::Unauthorized.because("access_token needs `Accept: text/event-stream`"))
         }
-        None => Access::from_header(&gateway, &headers).await,
+        None => Access::from_header(&gateway, headers).await,
     }?;
-    serve_feed(gateway, access, &collection, FeedRequest::new(parameters, &headers)?).await
+    serve_feed(gateway, access, name, FeedRequest::new(parameters, headers)?).await
 }
 
 /// Read a feed on a tenant's behalf
@@ -203,21 +232,12 @@ async fn serve_feed(
 
     let limit = PageLimit { changes: request.page_size, bytes: limits::PAGE_BYTES };
     let (mut page, preference_applied) = match request.mode {
-        ReadMode::Stream => return FeedStream::respond(read.into_access(), reader, permit).await,
+        ReadMode::Stream => {
+            return Box::pin(FeedStream::respond(read.into_access(), reader, permit)).await;
+        }
         ReadMode::Page => (reader.first_page(limit).await?, None),
         ReadMode::LongPoll(wait) => {
-            let deadline = Instant::now() + wait;
-            let mut watch = reader.watch();
-            let mut page = reader.first_page(limit).await?;
-            while page.changes == 0 {
-                tokio::select! {
-                    () = watch.changed() => page = reader.next_page(limit).await?,
-                    () = tokio::time::sleep_until(deadline) => break,
-                    () = gateway.draining.cancelled() => break,
-                    () = access.invalidated() => break,
-                }
-            }
-            access.ensure_still_valid().await?;
+            let page = Box::pin(long_poll(&mut reader, access, limit, wait)).await?;
             (page, Some([(PREFERENCE_APPLIED, format!("wait={}", wait.as_secs()))]))
         }
     };
@@ -232,8 +252,31 @@ async fn serve_feed(
         let cursor = Some(reader.cursor().to_string());
         Some(FeedParameters { cursor, since: None, ..request.parameters })
     };
-    let link = next_link(next_page);
+    let (content_type, link) = (HeaderValue::from_static(content_type), next_link(next_page));
     Ok(([(CONTENT_TYPE, content_type)], link, preference_applied, page.buffer).into_response())
+}
+
+/// Returns the first page that has a change, or an empty page after `wait`.
+async fn long_poll(
+    reader: &mut FeedReader,
+    access: &Access,
+    limit: PageLimit,
+    wait: Duration,
+) -> Result<Page, Problem> {
+    let deadline = Instant::now() + wait;
+    let draining = reader.gateway.draining.clone();
+    let mut watch = reader.watch();
+    let mut page = reader.first_page(limit).await?;
+    while page.changes == 0 {
+        tokio::select! {
+            () = watch.changed() => page = reader.next_page(limit).await?,
+            () = tokio::time::sleep_until(deadline) => break,
+            () = draining.cancelled() => break,
+            () = access.invalidated() => break,
+        }
+    }
+    access.ensure_still_valid().await?;
+    Ok(page)
 }
 
 /// Interprets the path's last segment together with the `collections` parameter.

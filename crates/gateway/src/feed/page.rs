@@ -44,10 +44,12 @@ pub struct Page {
 }
 
 impl scan::LineSink for Page {
+    #[inline]
     fn has_capacity(&mut self, line_bytes: usize) -> bool {
         !self.is_full() && self.try_reserve(line_bytes + LINE_OVERHEAD_BYTES)
     }
 
+    #[inline]
     fn push(&mut self, cursor: &Cursor, collection: Option<&CollectionName>, line: &[u8]) {
         let collection = collection.map(|name| &**name);
         self.framing.write_change(&mut self.buffer.bytes, cursor, collection, line);
@@ -61,6 +63,7 @@ impl Page {
     }
 
     /// Returns whether the page has reached its own limit or the memory limit.
+    #[inline]
     pub fn is_full(&self) -> bool {
         self.changes >= self.limit.changes
             || self.buffer.bytes.len() >= self.limit.bytes
@@ -68,12 +71,14 @@ impl Page {
     }
 
     /// Makes room for `additional` bytes. If the memory limit does not allow that, the page is full.
+    #[inline]
     pub fn try_reserve(&mut self, additional: usize) -> bool {
-        let capacity = self.buffer.bytes.capacity();
         let needed = self.buffer.bytes.len() + additional + TRAILER_BYTES;
-        if needed <= capacity {
-            return true;
-        }
+        needed <= self.buffer.bytes.capacity() || self.try_grow(needed)
+    }
+
+    fn try_grow(&mut self, needed: usize) -> bool {
+        let capacity = self.buffer.bytes.capacity();
         // Doubling limits the copying. It pauses at the largest size that needs no permit, so that
         // a tenant at its limit can fill that size.
         let ceiling =

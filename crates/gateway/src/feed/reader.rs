@@ -6,32 +6,27 @@
 use std::sync::Arc;
 
 use scrollgate_log::ReadBarrier;
-use scrollgate_protocol::{Cursor, Timestamp, limits::KIB, line::Framing};
+use scrollgate_protocol::{Cursor, Timestamp, limits::DEFAULT_PAGE_ITEMS, line::Framing};
 use scrollgate_view::{
     Error, FeedWatch,
-    scan::{FeedScan, ScanStop, Selection},
+    scan::{FeedScan, LineSink, ScanStop, Selection},
 };
 use scrollgate_web::{Code, Problem};
 
 use super::{
+    inline_read::InlineRead,
     page::{Page, PageLimit},
     read_path::{AuthorizedRead, pass_barrier, refusal_to_problem, resume},
     request::ReadStart,
 };
 use crate::{Gateway, consumers::Observer, memory, metrics::METRICS};
 
-/// How much of a page is read directly on the async worker, which is enough for a reader that has
-/// caught up. The rest of a longer backlog may have to come from disk, so it is read on a blocking
-/// thread.
-const INLINE_READ_LIMIT: PageLimit = PageLimit { changes: 64, bytes: 64 * KIB };
-
 /// One client's progress through a feed or an account.
-#[derive(Clone)]
 pub struct FeedReader {
     pub gateway: Arc<Gateway>,
     scan: FeedScan,
     pub framing: Framing,
-    observer: Option<Arc<Observer>>,
+    observer: Option<Observer>,
 }
 
 impl FeedReader {
@@ -48,8 +43,7 @@ impl FeedReader {
             ReadStart::Now => scan.from_now = true,
             ReadStart::Since(time) => scan.since = Some(time),
         }
-        let observer = read.observer().map(Arc::new);
-        Ok(Self { gateway: Arc::clone(read.gateway()), scan, framing, observer })
+        Ok(Self { gateway: Arc::clone(read.gateway()), scan, framing, observer: read.observer() })
     }
 
     /// Returns the cursor from which the next page continues.
@@ -103,6 +97,8 @@ impl FeedReader {
     pub async fn try_next_page(&mut self, limit: PageLimit) -> Result<Option<Page>, Problem> {
         let mut page = self.empty_page(limit);
         let mut memory_deadline = None;
+        // A smaller feed could fit in an ordinary page, so its bootstrap has little to gain.
+        self.scan.max_page_changes = limit.changes.max(DEFAULT_PAGE_ITEMS) as u64;
         self.scan.begin_page(self.gateway.view.has_read_lease(&self.scan.tenant));
         loop {
             match self.fill(&mut page).await? {
@@ -143,36 +139,35 @@ impl FeedReader {
         Ok(())
     }
 
-    /// Adds changes to `page` until the scan stops. Up to [`INLINE_READ_LIMIT`] it reads on the
-    /// current thread. Beyond that it continues on a blocking thread.
+    /// Adds changes to `page` until the scan stops. It reads on the current thread for as long as
+    /// [`InlineRead`] allows, and then continues on a blocking thread.
     async fn fill(&mut self, page: &mut Page) -> Result<ScanStop, Error> {
-        let limit = page.limit;
-        page.limit = PageLimit {
-            changes: limit.changes.min(INLINE_READ_LIMIT.changes),
-            bytes: limit.bytes.min(INLINE_READ_LIMIT.bytes),
-        };
-        let stop = self.step(page);
-        page.limit = limit;
+        let stop = step(&self.gateway, &mut self.scan, &mut InlineRead::new(page));
         if !matches!(stop, Ok(ScanStop::Full)) || page.is_full() {
             return stop;
         }
-        // The blocking task must own the reader and the page, and returns both when it is done.
-        let mut reader = self.clone();
-        let mut owned_page = std::mem::replace(page, self.empty_page(limit));
-        let task = tokio::task::spawn_blocking(move || {
-            owned_page.reserve_estimated_size();
-            let stop = reader.step(&mut owned_page);
-            (stop, reader, owned_page)
-        });
-        let (stop, reader, owned_page) = task.await.expect("a scan step does not panic");
-        *self = reader;
-        *page = owned_page;
-        stop
+        Box::pin(self.fill_on_blocking_thread(page)).await
     }
 
-    /// Advances the scan within one snapshot of the view.
-    fn step(&mut self, page: &mut Page) -> Result<ScanStop, Error> {
-        let Gateway { view, control, .. } = &*self.gateway;
-        view.read(|snapshot| self.scan.step(snapshot, &control.catalog(), Timestamp::now(), page))
+    async fn fill_on_blocking_thread(&mut self, page: &mut Page) -> Result<ScanStop, Error> {
+        // The blocking task must own the scan and the page, and returns both when it is done.
+        let (gateway, mut scan) = (Arc::clone(&self.gateway), self.scan.clone());
+        let mut owned_page = std::mem::replace(page, self.empty_page(page.limit));
+        let task = tokio::task::spawn_blocking(move || {
+            (step(&gateway, &mut scan, &mut owned_page), scan, owned_page)
+        });
+        let stop;
+        (stop, self.scan, *page) = task.await.expect("a scan step does not panic");
+        stop
     }
+}
+
+/// Advances the scan within one snapshot of the view.
+fn step(
+    gateway: &Gateway,
+    scan: &mut FeedScan,
+    sink: &mut impl LineSink,
+) -> Result<ScanStop, Error> {
+    let Gateway { view, control, .. } = gateway;
+    view.read(|snapshot| scan.step(snapshot, &control.catalog(), Timestamp::now(), sink))
 }

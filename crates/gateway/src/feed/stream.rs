@@ -21,7 +21,7 @@ use super::{page::PageLimit, reader::FeedReader};
 use crate::{access::Access, memory::one_chunk_at_a_time, metrics::METRICS};
 
 /// The response header that stops nginx from buffering a response. Only streams have it, so the
-/// forwarding layer also uses it to recognise them.
+/// forwarding layer and the listener also use it to recognise them.
 pub const NO_BUFFERING: HeaderName = HeaderName::from_static("x-accel-buffering");
 const CHUNK_LIMIT: PageLimit = PageLimit { changes: usize::MAX, bytes: 256 * KIB };
 
@@ -83,7 +83,8 @@ impl FeedStream {
             if draining.is_cancelled() || !self.access.is_valid() {
                 return None;
             }
-            let Some(page) = self.reader.try_next_page(CHUNK_LIMIT).await.ok()? else {
+            // The box keeps the state of a read out of the future of an idle stream.
+            let Some(page) = Box::pin(self.reader.try_next_page(CHUNK_LIMIT)).await.ok()? else {
                 // There was no memory. Repeat the checks above, and then wait for memory again.
                 self.caught_up = false;
                 continue;

@@ -24,18 +24,23 @@ use super::chunks::with_guard;
 /// need a second buffer of that size. Every page is smaller.
 const MAX_COMPRESSED_BYTES: u64 = 2 * PAGE_BYTES as u64;
 
+/// A smaller response, such as that of an empty poll, would not shrink. Creating its encoder would cost
+/// more than the rest of the request.
+const MIN_COMPRESSED_BYTES: u64 = 200;
+
 /// A response extension that shares the body's permit with [`finish`].
 #[derive(Clone)]
 pub(super) struct BodyPermit(pub Arc<TenantPermit>);
 
-/// Selects the responses whose whole body is in memory, and is not too large. That excludes streams,
-/// whose lines an encoder would delay.
+/// Selects the responses whose whole body is in memory, and is neither too small nor too large. That
+/// excludes streams, whose lines an encoder would delay.
 #[derive(Clone)]
 pub struct IsBuffered;
 
 impl Predicate for IsBuffered {
     fn should_compress<B: HttpBody>(&self, response: &Response<B>) -> bool {
-        response.body().size_hint().exact().is_some_and(|bytes| bytes <= MAX_COMPRESSED_BYTES)
+        let size = response.body().size_hint().exact();
+        size.is_some_and(|bytes| (MIN_COMPRESSED_BYTES..=MAX_COMPRESSED_BYTES).contains(&bytes))
     }
 }
 
@@ -52,7 +57,7 @@ pub async fn finish(response: Response<CompressionBody<Body>>) -> Result<Respons
         return Ok(response);
     }
     let (parts, body) = response.into_parts();
-    let compressed = to_bytes(body, usize::MAX).await.map_err(Problem::retry_later)?;
+    let compressed = Box::pin(to_bytes(body, usize::MAX)).await.map_err(Problem::retry_later)?;
     // The original body has been dropped, so the extension holds the only reference to the permit.
     let mut permit = permit.and_then(|BodyPermit(permit)| Arc::into_inner(permit));
     if let Some(permit) = &mut permit {

@@ -14,7 +14,7 @@ use scrollgate_log::{Lane, Offset};
 use scrollgate_protocol::limits::{KIB, MIB};
 use scrollgate_runtime::{TenantPermit, TenantSemaphore};
 use scrollgate_services::EncodedBatch;
-use scrollgate_view::{LaneStatus, View};
+use scrollgate_view::View;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 /// The writer's fixed cost for each change, expressed as bytes and added to the size of the batch.
@@ -71,12 +71,12 @@ impl BacklogLimiter {
     pub fn release_when_decided(&self, lane: Lane, offset: Offset, permit: BacklogPermit) {
         // A gateway's view does not have the lanes of other shards, so release the permit at once.
         // Requests through a gateway normally wait for their outcomes, which paces them anyway.
-        if !self.view.followed().contains(&lane) {
+        if !self.view.reads_commits_of(lane) {
             return;
         }
         let view = Arc::clone(&self.view);
         tokio::spawn(async move {
-            view.wait_for(lane, |status: &LaneStatus| status.last_decided() >= Some(offset)).await;
+            view.wait_until_decided(lane, offset).await;
             drop(permit);
         });
     }

@@ -40,6 +40,11 @@ impl ReceiptDispatcher {
         Ok(dispatcher)
     }
 
+    /// Returns the number of batches whose request is still in progress.
+    pub fn waiting_count(&self) -> usize {
+        self.waiting.lock().len()
+    }
+
     /// Registers interest in a batch's receipt. Call this before appending the batch, because a receipt
     /// that arrives earlier is ignored.
     pub fn register(&self, batch: BatchId) -> PendingReceipt {

@@ -12,7 +12,7 @@ use axum::{
 };
 use scrollgate_control::SharedCatalog;
 use scrollgate_log::{
-    Lane, ReadBarrier,
+    Lane,
     format::{QueuedChange, WriteMode},
 };
 use scrollgate_protocol::{
@@ -111,7 +111,7 @@ enum ModeName {
         (status = 413, body = schema::IngestProblem, content_type = "application/problem+json",
             description = "The request, or a change that `errors` lists, exceeds a limit. Nothing was written."),
         (status = 429, body = ProblemBody, content_type = "application/problem+json",
-            description = "Too many accepted changes are waiting to be decided, or too many large requests are in progress. Nothing was written."),
+            description = "Too many accepted changes are waiting to be decided, too many large requests are in progress, or a gateway cannot keep up with bulk writes. Nothing was written."),
         (status = "default", body = ProblemBody, content_type = "application/problem+json",
             description = "After a 503, some of the changes may still be applied. A retry is safe if the changes have versions and the request does not use `mode=repair`."),
     ),
@@ -145,12 +145,19 @@ async fn ingest(
         let intake = Arc::clone(&intake);
         move || intake.prepare(received, permit, &defaults, &options, since)
     };
-    let PreparedRequest { warnings, batches, repaired_feed, erased_feeds, subject, permit } =
-        if parse_inline {
-            prepare()?
-        } else {
-            tokio::task::spawn_blocking(prepare).await.map_err(Problem::retry_later)??
-        };
+    let PreparedRequest {
+        warnings,
+        batches,
+        is_repeatable,
+        repaired_feed,
+        erased_feeds,
+        subject,
+        permit,
+    } = if parse_inline {
+        prepare()?
+    } else {
+        tokio::task::spawn_blocking(prepare).await.map_err(Problem::retry_later)??
+    };
     let has_erasures = !erased_feeds.is_empty();
     if has_erasures {
         control.require_level(2).await.map_err(Problem::from)?;
@@ -162,7 +169,7 @@ async fn ingest(
         .await
         .map_err(Problem::from)?;
 
-    let accepted = intake.accept(batches).await?;
+    let accepted = intake.accept(batches, wants_receipt && is_repeatable).await?;
     drop(permit);
     intake.report_warnings(warnings).await;
     let change_count = accepted.change_count;
@@ -218,6 +225,8 @@ async fn ingest_as_admin(
 struct PreparedRequest {
     warnings: SchemaWarnings,
     batches: BTreeMap<Lane, Vec<EncodedBatch>>,
+    /// The result of [`crate::direct::is_repeatable`].
+    is_repeatable: bool,
     /// The feed that `since` belongs to. `None` if the request has no `since` or no changes.
     repaired_feed: Option<FeedId>,
     /// The result of [`erasure_events::affected_feeds`].
@@ -243,6 +252,7 @@ impl Intake {
         drop(received);
         let erased_feeds = erasure_events::affected_feeds(&changes);
         let subject = event_subject(&changes);
+        let is_repeatable = crate::direct::is_repeatable(options.mode, &changes);
         let repaired_feed =
             since.map(|since| repair_target(&changes, since)).transpose()?.flatten();
         let batches =
@@ -250,25 +260,30 @@ impl Intake {
         // Keep only the memory that the batches use. The request may now wait for a slow writer, and
         // other requests should not have to wait for that memory meanwhile.
         permit.shrink_to(batches.values().flatten().map(|batch| batch.record.size()).sum());
-        Ok(PreparedRequest { warnings, batches, repaired_feed, erased_feeds, subject, permit })
+        Ok(PreparedRequest {
+            warnings,
+            batches,
+            is_repeatable,
+            repaired_feed,
+            erased_feeds,
+            subject,
+            permit,
+        })
     }
 
     /// Fails with 410 if a repair's `since` cursor is no longer valid for the feed.
     async fn check_cursor_not_expired(&self, since: Cursor, id: &FeedId) -> Result<(), Problem> {
         let view = &self.services.view;
         let lane = view.lane_of(&id.feed.tenant);
-        if !view.followed().contains(&lane) {
+        let is_valid = match self.cursor_checks.get() {
+            Some(checks) => checks.is_valid(since, id).await?,
+            None if view.is_fixed(lane) => {
+                crate::placement::is_valid_in_view(view, since, id).await?
+            }
             // This gateway cannot check a lane of another shard. If the cursor has expired, the writer
             // counts the changes as stale.
-            return Ok(());
-        }
-        view.catch_up(lane, ReadBarrier::Probe).await?;
-        let is_valid = view.read(|snapshot| {
-            let feed = snapshot.feed(id)?;
-            Ok(since.is_within(&feed.cursor(since.feed))
-                && since.after >= feed.horizon.min_cursor()
-                && !snapshot.is_in_gap(&id.feed.tenant, Some(&id.feed.collection), since.after)?)
-        })?;
+            None => true,
+        };
         if is_valid {
             return Ok(());
         }

@@ -172,6 +172,7 @@ impl<'a> TransactionBuilder<'a> {
 
     fn decide_batch(&mut self, batch: &Batch, inbox_offset: Offset) -> Result<(), Error> {
         let mut outcomes = Vec::with_capacity(batch.changes.len());
+        self.transaction.records.reserve(batch.changes.len() + 2);
         for queued in &batch.changes {
             let outcome = self.decide_change(batch, queued)?;
             if let ChangeOutcome::Rejected(reason) = outcome {

@@ -3,7 +3,9 @@
 //! A [`Writer`] is created by [`Writer::take_over`]. Each iteration of its loop then does this:
 //!
 //! 1. Read the next inbox records ([`inbox`]). Records that arrive during a commit are read together
-//!    in the next iteration, so small writes share a transaction under load.
+//!    in the next iteration, so small writes share a transaction under load. On a busy worker, the
+//!    writer also waits for other lanes' transactions ([`limiter`]). [Direct writes](crate::direct)
+//!    join the inbox records here.
 //! 2. Decide them ([`builder`]). The stored state of an object comes from the node's view, or from
 //!    the writer's recent transactions if the view may not have applied those yet ([`overlay`]).
 //! 3. Commit the feed records, the receipts, the rejects and the commit record in one transaction.
@@ -16,6 +18,7 @@ mod builder;
 mod error;
 pub mod hanging;
 mod inbox;
+mod limiter;
 mod overlay;
 mod projections;
 mod retention;
@@ -32,7 +35,7 @@ use std::{
 
 use scrollgate_control::SharedCatalog;
 use scrollgate_log::{
-    Lane, TransactionalProducer,
+    Lane, Topic, TransactionalProducer,
     format::{CommitRecord, InboxRecord, SequenceGap},
 };
 use scrollgate_protocol::{CollectionName, Timestamp};
@@ -40,10 +43,15 @@ use scrollgate_runtime::TaskGroup;
 use scrollgate_services::Services;
 use scrollgate_view::{LaneStatus, RecordLoss};
 
-use crate::metrics::METRICS;
+use crate::{
+    direct::{CLAIM_TIMEOUT, DirectWrites, OfferedBatch},
+    metrics::METRICS,
+};
 use builder::{LaneTransaction, ReadContext, TransactionBuilder};
 pub use error::WriterError;
 use inbox::{InboxEntry, InboxReader};
+pub use limiter::TransactionLimiter;
+use limiter::TransactionPermit;
 use overlay::Overlay;
 use projections::ProjectionWork;
 use retention::{PassProgress, RetentionPass};
@@ -137,9 +145,10 @@ fn applied_sequence(status: &LaneStatus) -> u64 {
 
 impl Writer<'_> {
     /// Runs the writer until it fails or is stopped.
-    pub fn run(mut self) -> WriterExit {
+    pub fn run(mut self, limiter: &TransactionLimiter, direct: &DirectWrites) -> WriterExit {
+        direct.connect(self.lane, &self.inbox.direct);
         let decided_before = self.last_commit.inbox;
-        let Err(error) = self.run_until_error();
+        let Err(error) = self.run_until_error(limiter, direct);
         WriterExit {
             error,
             made_progress: self.last_commit.inbox != decided_before,
@@ -147,11 +156,13 @@ impl Writer<'_> {
         }
     }
 
-    fn run_until_error(&mut self) -> Result<Infallible, WriterError> {
+    fn run_until_error(
+        &mut self,
+        limiter: &TransactionLimiter,
+        direct: &DirectWrites,
+    ) -> Result<Infallible, WriterError> {
         loop {
-            let catalog = self.services.control.catalog();
-            let projections = catalog.values().map(|collection| collection.projections.len()).max();
-            let mut entries = self.inbox.next_entries(1 + projections.unwrap_or(0))?;
+            let (mut entries, permit) = self.next_entries(limiter, direct)?;
             if self.tasks.is_stopping() {
                 return Err(WriterError::Stopping);
             }
@@ -164,11 +175,10 @@ impl Writer<'_> {
                 let _spans: Vec<_> =
                     entries.iter_mut().filter_map(|entry| entry.start_span(self.lane)).collect();
                 self.check_new_collections(&entries)?;
-                let (transaction, ()) = self.build_transaction(|builder| {
-                    entries.iter().try_for_each(|entry| builder.decide(entry))
-                })?;
+                let transaction = self.decide(&mut entries)?;
                 self.commit(transaction)?;
             }
+            drop(permit);
             // A command may have emptied a feed, whose records then need tombstones.
             if entries.iter().any(|entry| matches!(entry.record, Ok(InboxRecord::Command(_)))) {
                 self.next_retention_pass_at = Instant::now();
@@ -176,6 +186,68 @@ impl Writer<'_> {
             self.advance_retention_pass()?;
             self.advance_fill()?;
             self.drop_applied_overlays();
+        }
+    }
+
+    /// Returns the entries for the next transaction, once it may begin. An idle lane has none.
+    fn next_entries<'l>(
+        &mut self,
+        limiter: &'l TransactionLimiter,
+        direct: &DirectWrites,
+    ) -> Result<(Vec<InboxEntry>, Option<TransactionPermit<'l>>), WriterError> {
+        let catalog = self.services.control.catalog();
+        let projections = catalog.values().map(|collection| collection.projections.len()).max();
+        let copies = 1 + projections.unwrap_or(0);
+        if !self.inbox.wait_for_entries(copies)? {
+            return Ok((Vec::new(), None));
+        }
+        let mut offered = Vec::new();
+        let mut collect = || {
+            let buffered;
+            (buffered, offered) = self.inbox.collect(copies)?;
+            Ok::<_, WriterError>(buffered + offered.len())
+        };
+        let permit = if self.services.log.groups_commits() {
+            collect()?;
+            None
+        } else {
+            Some(METRICS.wait_seconds.observe_closure_duration(|| limiter.admit(collect))?)
+        };
+        if !offered.is_empty() {
+            self.append_placeholder(direct, offered, copies)?;
+        }
+        Ok((self.inbox.take_entries(copies), permit))
+    }
+
+    /// Gives the offered batches a place in the inbox. If that fails, their requests use the inbox
+    /// themselves, and report the error.
+    fn append_placeholder(
+        &mut self,
+        direct: &DirectWrites,
+        offered: Vec<OfferedBatch>,
+        copies: usize,
+    ) -> Result<(), WriterError> {
+        let (placeholder, receipt) = direct.new_placeholder();
+        let partition = Topic::Inbox.partition(self.lane);
+        let append = self.services.log.append(&partition, placeholder.to_record());
+        match wait(self.tasks, async { Ok(tokio::time::timeout(CLAIM_TIMEOUT, append).await) })? {
+            Ok(Ok(offset)) => self.inbox.attach((placeholder.id, receipt), offset, offered, copies),
+            _ => Ok(()),
+        }
+    }
+
+    /// Builds the transaction that decides `entries`, and claims the direct writes among them. If a
+    /// request has withdrawn its batch, the transaction is built again without it.
+    fn decide(&mut self, entries: &mut Vec<InboxEntry>) -> Result<LaneTransaction, WriterError> {
+        loop {
+            let (transaction, ()) = self.build_transaction(|builder| {
+                entries.iter().try_for_each(|entry| builder.decide(entry))
+            })?;
+            let count = entries.len();
+            entries.retain_mut(|entry| entry.claim.take().is_none_or(|claim| claim.acquire()));
+            if entries.len() == count {
+                return Ok(transaction);
+            }
         }
     }
 

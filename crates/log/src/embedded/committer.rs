@@ -151,9 +151,16 @@ impl GroupCommit {
         let now = self.now;
         match operation {
             WriteOperation::Append { records, .. } => {
-                let append =
-                    |(partition, record)| self.open(txn, partition)?.append(txn, record, now);
-                return records.into_iter().map(append).collect();
+                let mut offsets = Vec::with_capacity(records.len());
+                let mut records = records.into_iter().peekable();
+                while let Some((partition, first)) = records.next() {
+                    let writer = self.open(txn, partition.clone())?;
+                    offsets.push(writer.append(txn, first, now)?);
+                    while let Some((_, record)) = records.next_if(|(next, _)| *next == partition) {
+                        offsets.push(writer.append(txn, record, now)?);
+                    }
+                }
+                return Ok(offsets);
             }
             WriteOperation::Compact { partition, before } => {
                 compaction::run_step(txn, &partition, before)?

@@ -17,7 +17,7 @@ use crate::{Offset, Partition};
 const STEP_RECORDS: usize = 2_000;
 /// How much longer a tombstone is kept than other records of the same age, so that readers have
 /// ample time to see it.
-const TOMBSTONE_DELAY_MILLIS: u64 = 60_000;
+pub const TOMBSTONE_DELAY_MILLIS: u64 = 60_000;
 
 /// Returns a key of [`GARBAGE`]. A partition's keys sort by time, and end with the 8-byte offset.
 fn garbage_key(partition: &[u8], time: Timestamp, offset: Offset) -> Vec<u8> {

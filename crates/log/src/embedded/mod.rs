@@ -129,6 +129,10 @@ impl Log for EmbeddedLog {
         Ok(self.submit(WriteOperation::Append { fence: None, records }).await?[0])
     }
 
+    fn groups_commits(&self) -> bool {
+        true
+    }
+
     async fn high_watermarks(&self, partitions: &[Partition]) -> Result<Vec<Result<Offset>>> {
         Ok(partitions.iter().map(|partition| Ok(self.shared.end(partition))).collect())
     }
@@ -150,6 +154,14 @@ impl Log for EmbeddedLog {
 
     async fn set_history(&self, collection: &CollectionName, history: Duration) -> Result<()> {
         self.ensure_history(collection, history).await
+    }
+
+    async fn tombstone_lifetime(
+        &self,
+        _collection: &CollectionName,
+        history: Duration,
+    ) -> Result<Duration> {
+        Ok(history.saturating_add(Duration::from_millis(compaction::TOMBSTONE_DELAY_MILLIS)))
     }
 
     async fn compact(&self, collection: &CollectionName, history: Duration) -> Result<()> {

@@ -2,17 +2,22 @@
 
 use std::{
     collections::BTreeMap,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     time::{Duration, Instant},
 };
 
 use super::{SharedLog, tables};
-use crate::{Entry, Error, Offset, Partition, PollResult, Reader, Result, format};
+use crate::{Entry, Error, Offset, Partition, PollResult, Reader, ReaderWaker, Result, format};
 
 /// Reads records directly from the store, and waits on a condition variable for new ones.
 pub struct EmbeddedReader {
     shared: Arc<SharedLog>,
     assigned: BTreeMap<Partition, EmbeddedReadState>,
+    /// Set by the reader's waker.
+    is_woken: Arc<AtomicBool>,
 }
 
 /// The reader's progress in one assigned partition.
@@ -25,7 +30,7 @@ struct EmbeddedReadState {
 
 impl EmbeddedReader {
     pub fn new(shared: Arc<SharedLog>) -> Self {
-        Self { shared, assigned: BTreeMap::new() }
+        Self { shared, assigned: BTreeMap::new(), is_woken: Arc::default() }
     }
 
     /// Waits up to `timeout` until an assigned partition's end differs from the reader's offset,
@@ -40,6 +45,7 @@ impl EmbeddedReader {
             });
             let changed: Vec<_> = changed.collect();
             if !changed.is_empty()
+                || self.is_woken.swap(false, Ordering::Relaxed)
                 || self.shared.extents_changed.wait_until(&mut extents, deadline).timed_out()
             {
                 return changed;
@@ -52,6 +58,11 @@ impl Reader for EmbeddedReader {
     fn assign(&mut self, partition: &Partition, offset: Offset) -> Result<()> {
         let state = EmbeddedReadState { key: tables::partition_key(partition), next: offset };
         self.assigned.insert(partition.clone(), state);
+        Ok(())
+    }
+
+    fn unassign(&mut self, partition: &Partition) -> Result<()> {
+        self.assigned.remove(partition);
         Ok(())
     }
 
@@ -91,5 +102,16 @@ impl Reader for EmbeddedReader {
 
     fn next_offset(&self, partition: &Partition) -> Offset {
         self.assigned.get(partition).map_or(0, |state| state.next)
+    }
+
+    fn waker(&mut self) -> ReaderWaker {
+        let (shared, is_woken) = (Arc::clone(&self.shared), Arc::clone(&self.is_woken));
+        Arc::new(move || {
+            // The lock keeps the flag from being set between the reader's check and its wait.
+            let extents = shared.extents.lock();
+            is_woken.store(true, Ordering::Relaxed);
+            drop(extents);
+            shared.extents_changed.notify_all();
+        })
     }
 }

@@ -201,6 +201,20 @@ fn to_json(value: impl Serialize) -> Bytes {
     serde_json::to_vec(&value).expect("names and numbers are JSON").into()
 }
 
+/// Decodes the key of a change or a tombstone.
+fn parse_object_key(key: &[u8]) -> Result<(Tenant, Incarnation, ObjectId), MalformedRecord> {
+    let key = str::from_utf8(key).map_err(MalformedRecord::new)?;
+    // Names without escapes can be borrowed, which saves two allocations for each record.
+    match serde_json::from_str::<(&str, Incarnation, &str)>(key) {
+        Ok((tenant, incarnation, id)) => Ok((
+            tenant.parse().map_err(MalformedRecord::new)?,
+            incarnation,
+            id.parse().map_err(MalformedRecord::new)?,
+        )),
+        Err(_) => serde_json::from_str(key).map_err(MalformedRecord::new),
+    }
+}
+
 impl FeedRecord {
     /// Encodes the record for its collection's feed topic.
     pub fn into_record(self) -> Record {
@@ -225,7 +239,7 @@ impl FeedRecord {
 
     /// Decodes a record of a feed topic.
     pub fn from_record(record: &Record) -> Result<Self, MalformedRecord> {
-        let object_key = || serde_json::from_slice(&record.key).map_err(MalformedRecord::new);
+        let object_key = || parse_object_key(&record.key);
         match (FeedHeader::decode(record)?, record.value.clone()) {
             (FeedHeader::Change { metadata, state, traceparent }, Some(line))
                 if line::is_change(&line) =>

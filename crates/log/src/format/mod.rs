@@ -9,6 +9,7 @@
 //! | receipts | [`Receipt`] | [`BatchId`], Borsh | one byte per outcome | inbox offset |
 //! | rejects | [`RejectRecord`] | `reject` | JSON | nothing |
 //! | events | [`EventRecord`] | `event` | JSON | nothing |
+//! | workers | [`WorkerMessage`] | `worker` | JSON | nothing |
 //!
 //! The control, state and consumers topics hold JSON records whose types belong to the crates that
 //! write them. Those crates use [`json_record`] and [`from_json_record`].
@@ -39,6 +40,7 @@ mod feed;
 mod gap;
 mod inbox;
 mod outcome;
+mod workers;
 
 use borsh::{BorshDeserialize, BorshSerialize};
 use bytes::Bytes;
@@ -59,6 +61,9 @@ pub use inbox::{
     Batch, BatchId, Command, CommandAction, InboxRecord, Incarnation, QueuedChange, WriteMode,
 };
 pub use outcome::{ChangeOutcome, Receipt, RejectReason, RejectRecord};
+pub use workers::{
+    CopyState, CursorQuery, CursorVerdict, Plan, WorkerId, WorkerLanes, WorkerMessage, WorkerReport,
+};
 
 /// The highest format version that this release can read, which is also the latest format level.
 pub const VERSION: u8 = 2;
@@ -144,7 +149,11 @@ fn header_and_value<H: BorshDeserialize>(record: &Record) -> Result<(H, &Bytes),
 }
 
 fn to_borsh(value: &impl BorshSerialize) -> Bytes {
-    borsh::to_vec(value).expect("writing to memory cannot fail").into()
+    // `borsh::to_vec` would allocate 1 KiB for a small header, and copy a large batch each time it grows.
+    let length = borsh::object_length(value).expect("counting bytes cannot fail");
+    let mut bytes = Vec::with_capacity(length);
+    value.serialize(&mut bytes).expect("writing to memory cannot fail");
+    bytes.into()
 }
 
 fn from_borsh<T: BorshDeserialize>(bytes: &[u8]) -> Result<T, MalformedRecord> {

@@ -1,6 +1,6 @@
 //! Appends single records outside any transaction.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use parking_lot::RwLock;
 use rdkafka::producer::{FutureProducer, FutureRecord, Producer};
@@ -16,20 +16,27 @@ type AppendProducer = DropInBackground<FutureProducer<LoggingContext>>;
 /// The producer that a node's appends and probes share.
 pub struct Appender {
     settings: Arc<Settings>,
+    linger: Duration,
     producer: RwLock<Arc<AppendProducer>>,
 }
 
-fn create_producer(settings: &Settings) -> Result<Arc<AppendProducer>> {
+fn create_producer(settings: &Settings, linger: Duration) -> Result<Arc<AppendProducer>> {
+    let mut config = settings.producer_config();
+    config.set("linger.ms", linger.as_millis().to_string());
     // A write request waits 10 s for its outcome. This timeout is shorter, so that the append
     // has either succeeded or failed by the time the response is sent.
-    settings
-        .create_client(settings.producer_config().set("message.timeout.ms", "8000"))
-        .map(Arc::new)
+    settings.create_client(config.set("message.timeout.ms", "8000")).map(Arc::new)
 }
 
 impl Appender {
     pub fn new(settings: &Arc<Settings>) -> Result<Self> {
-        Ok(Self { settings: Arc::clone(settings), producer: create_producer(settings)?.into() })
+        Self::lingering(settings, Duration::ZERO)
+    }
+
+    /// Creates an appender whose records wait up to `linger` for others of the same partition.
+    pub fn lingering(settings: &Arc<Settings>, linger: Duration) -> Result<Self> {
+        let producer = create_producer(settings, linger)?.into();
+        Ok(Self { settings: Arc::clone(settings), linger, producer })
     }
 
     pub async fn append(&self, partition: &Partition, record: Record) -> Result<Offset> {
@@ -55,7 +62,7 @@ impl Appender {
         let mut producer = self.producer.write();
         if let Some((_, reason)) = producer.client().fatal_error() {
             tracing::warn!("replacing a Kafka producer that has failed: {reason}");
-            *producer = create_producer(&self.settings)?;
+            *producer = create_producer(&self.settings, self.linger)?;
         }
         Ok(())
     }

@@ -1,6 +1,11 @@
 //! Helpers that all librdkafka clients share: logging, error conversion and non-blocking drops.
 
-use std::{ops::Deref, sync::Arc, thread, time::Duration};
+use std::{
+    ops::{Deref, DerefMut},
+    sync::Arc,
+    thread,
+    time::Duration,
+};
 
 use parking_lot::Mutex;
 use rdkafka::{
@@ -154,6 +159,12 @@ impl<T: Send> Deref for DropInBackground<T> {
 
     fn deref(&self) -> &T {
         &self.0.as_ref().expect("only dropping takes the client").1
+    }
+}
+
+impl<T: Send> DerefMut for DropInBackground<T> {
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.0.as_mut().expect("only dropping takes the client").1
     }
 }
 

@@ -7,11 +7,13 @@
 mod admin_requests;
 mod appender;
 mod client;
+mod deliveries;
 mod group;
 mod oauth;
 mod properties;
 mod read_only;
 mod reader;
+mod reader_pool;
 mod scrub;
 mod settings;
 mod topic_config;
@@ -30,6 +32,7 @@ use async_trait::async_trait;
 use rdkafka::Offset as KafkaOffset;
 use scrollgate_protocol::CollectionName;
 use scrollgate_runtime::TaskGroup;
+use tokio::sync::OnceCell;
 
 use crate::{
     Assignment, ConsumerGroup, Lane, Log, Offset, Partition, ReadOnlyLog, Reader, Record, Result,
@@ -50,6 +53,8 @@ use watermarks::OffsetClient;
 
 /// The key of probe records. Readers skip records with this key, except in external topics.
 const PROBE_KEY: &[u8] = b"probe";
+/// How long [`Log::append_lingering`] waits for more records.
+const LINGER: Duration = Duration::from_millis(15);
 
 /// A [`Log`] whose topics are in a Kafka cluster.
 pub struct KafkaLog {
@@ -57,6 +62,8 @@ pub struct KafkaLog {
     revision: u64,
     settings: Arc<Settings>,
     appender: Appender,
+    /// Created on first use, because only a busy worker needs it.
+    lingering_appender: OnceCell<Appender>,
     /// Fetches high watermarks.
     watermarks: Arc<OffsetClient>,
     /// Fetches last stable offsets.
@@ -91,6 +98,7 @@ impl KafkaLog {
             revision,
             settings,
             appender,
+            lingering_appender: OnceCell::new(),
             watermarks,
             stable_watermarks,
             watermark_batcher,
@@ -156,6 +164,11 @@ impl Log for KafkaLog {
         self.appender.append(partition, record).await
     }
 
+    async fn append_lingering(&self, partition: &Partition, record: Record) -> Result<Offset> {
+        let create = || std::future::ready(Appender::lingering(&self.settings, LINGER));
+        self.lingering_appender.get_or_try_init(create).await?.append(partition, record).await
+    }
+
     async fn high_watermarks(&self, partitions: &[Partition]) -> Result<Vec<Result<Offset>>> {
         fetch_offsets(&self.watermarks, partitions, KafkaOffset::End).await
     }
@@ -207,6 +220,14 @@ impl Log for KafkaLog {
             .await
     }
 
+    async fn tombstone_lifetime(
+        &self,
+        collection: &CollectionName,
+        _history: Duration,
+    ) -> Result<Duration> {
+        self.topics.tombstone_lifetime(&Topic::Feed(collection.clone())).await
+    }
+
     async fn retain_events(&self, retention: Option<Duration>) -> Result<()> {
         let default = RequiredHistory::AtLeast(crate::DEFAULT_EVENT_RETENTION);
         let history = retention.map_or(default, RequiredHistory::Exactly);
@@ -218,7 +239,7 @@ impl Log for KafkaLog {
     }
 
     fn reader(&self) -> Result<Box<dyn Reader>> {
-        Ok(Box::new(reader::KafkaReader::new(&self.settings, &self.watermarks)?))
+        Ok(Box::new(reader_pool::ReaderPool::new(&self.settings, &self.watermarks)?))
     }
 
     fn read_only(&self) -> Box<dyn ReadOnlyLog> {

@@ -69,6 +69,13 @@ impl Properties {
         Self { tokens: Some(Arc::new(TokenRefresher::new(source))), ..self }
     }
 
+    /// Returns how long a worker may be silent before the others take its lanes.
+    pub fn session_timeout(&self) -> std::time::Duration {
+        let configured = self.values.get(SESSION_TIMEOUT);
+        let millis = configured.and_then(|value| value.expose_secret().trim().parse().ok());
+        std::time::Duration::from_millis(millis.unwrap_or(6000).min(MAX_SESSION_TIMEOUT_MS).into())
+    }
+
     pub(super) fn tokens(&self) -> Option<&Arc<TokenRefresher>> {
         self.tokens.as_ref()
     }

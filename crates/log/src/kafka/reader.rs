@@ -1,14 +1,14 @@
 //! The Kafka implementation of [`Reader`].
 
 use std::{
-    sync::Arc,
+    sync::{Arc, mpsc::SyncSender},
     time::{Duration, Instant},
 };
 
 use bytes::Bytes;
 use foldhash::HashMap;
 use rdkafka::{
-    Message, Offset as KafkaOffset,
+    ClientConfig, Message, Offset as KafkaOffset,
     consumer::{BaseConsumer, Consumer},
     error::{KafkaError, RDKafkaErrorCode},
     message::{BorrowedMessage, Headers},
@@ -49,12 +49,36 @@ struct KafkaReadState {
 
 impl KafkaReader {
     pub fn new(settings: &Arc<Settings>, watermarks: &Arc<OffsetClient>) -> Result<Self> {
+        Self::with_config(settings, watermarks, &Self::config(settings))
+    }
+
+    /// Creates a further reader for a [pool](super::reader_pool). A pool can have many, so each has small
+    /// buffers, and fetches less often while its topics are idle.
+    pub fn additional(settings: &Arc<Settings>, watermarks: &Arc<OffsetClient>) -> Result<Self> {
+        let mut config = Self::config(settings);
+        config
+            .set("queued.max.messages.kbytes", "4096")
+            // Kafka still returns a record that exceeds these limits, if it is the first of the response.
+            .set("message.max.bytes", "2097152")
+            .set("fetch.max.bytes", "2097152")
+            .set("fetch.wait.max.ms", "500");
+        Self::with_config(settings, watermarks, &config)
+    }
+
+    /// Makes the reader send a message whenever its queue stops being empty, unless the channel is full.
+    pub fn send_wakeups(&mut self, wake: SyncSender<()>) {
+        self.consumer.set_nonempty_callback(move || _ = wake.try_send(()));
+    }
+
+    fn config(settings: &Settings) -> ClientConfig {
         let mut config = settings.consumer_config("reader");
         config
             .set("isolation.level", "read_committed")
             // With the default, an offset that is out of range would silently skip records.
             .set("auto.offset.reset", "error")
             .set("check.crcs", "true")
+            // No offset is ever committed, so librdkafka need not store one for each record.
+            .set("enable.auto.offset.store", "false")
             .set("queued.max.messages.kbytes", "16384")
             .set("fetch.max.bytes", "16777216")
             // With the default, fetching would stall for a second whenever the queue fills.
@@ -62,10 +86,18 @@ impl KafkaReader {
             // A newly assigned partition waits up to this long for the current fetch to return.
             .set("fetch.wait.max.ms", "100")
             .set("fetch.error.backoff.ms", "100");
+        config
+    }
+
+    fn with_config(
+        settings: &Arc<Settings>,
+        watermarks: &Arc<OffsetClient>,
+        config: &ClientConfig,
+    ) -> Result<Self> {
         Ok(Self {
             settings: Arc::clone(settings),
             watermarks: Arc::clone(watermarks),
-            consumer: settings.create_client(&config)?,
+            consumer: settings.create_client(config)?,
             topics: HashMap::default(),
             assigned: HashMap::default(),
             check_ranges_at: None,
@@ -86,14 +118,6 @@ impl KafkaReader {
             KafkaOffset::Offset(offset) => Some(offset.cast_unsigned()),
             _ => None,
         }
-    }
-
-    fn unassign(&mut self, partition: &Partition) -> Result<()> {
-        if self.assigned.remove(partition).is_some() {
-            let list = self.settings.partition_list([(partition.clone(), KafkaOffset::Invalid)])?;
-            self.consumer.incremental_unassign(&list).map_err(failed_to("unassign a partition"))?;
-        }
-        Ok(())
     }
 
     /// Finds, unassigns and returns the partitions whose offset is out of range.
@@ -130,6 +154,14 @@ impl KafkaReader {
 }
 
 impl Reader for KafkaReader {
+    fn unassign(&mut self, partition: &Partition) -> Result<()> {
+        if self.assigned.remove(partition).is_some() {
+            let list = self.settings.partition_list([(partition.clone(), KafkaOffset::Invalid)])?;
+            self.consumer.incremental_unassign(&list).map_err(failed_to("unassign a partition"))?;
+        }
+        Ok(())
+    }
+
     fn assign(&mut self, partition: &Partition, offset: Offset) -> Result<()> {
         self.unassign(partition)?;
         let start = match offset {

@@ -141,6 +141,16 @@ impl TopicAdmin {
         Ok(faults)
     }
 
+    /// Implements [`Log::tombstone_lifetime`](crate::Log::tombstone_lifetime).
+    pub async fn tombstone_lifetime(&self, topic: &Topic) -> Result<Duration> {
+        // A service that does not report the setting is assumed to have Kafka's default.
+        const DEFAULT: Duration = Duration::from_hours(24);
+        let described = self.describe(&self.settings.topic_name(topic)).await?;
+        let millis =
+            described.and_then(|(_, config)| config.get("delete.retention.ms")?.parse().ok());
+        Ok(millis.map_or(DEFAULT, Duration::from_millis))
+    }
+
     fn faults(&self, topic: &Topic, partitions: usize, config: &CurrentConfig) -> Vec<TopicFault> {
         let kinds = topic_config::faults(topic, self.settings.lanes, partitions as Lane, config);
         let name = self.settings.topic_name(topic);

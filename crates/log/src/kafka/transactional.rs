@@ -14,17 +14,17 @@ use std::{
     time::{Duration, Instant},
 };
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use parking_lot::Mutex;
 use rdkafka::{
-    ClientContext, Message, Offset as KafkaOffset,
-    config::RDKafkaLogLevel,
-    error::{KafkaError, RDKafkaErrorCode},
-    producer::{BaseProducer, BaseRecord, DeliveryResult, Producer, ProducerContext},
+    Offset as KafkaOffset,
+    error::RDKafkaErrorCode,
+    producer::{BaseProducer, BaseRecord, Producer},
 };
 
 use super::{
-    client::{self, DropInBackground, LoggingContext, failed_to},
+    client::{self, DropInBackground, failed_to},
+    deliveries::{self, DeliveryContext},
     probe_record,
     settings::Settings,
     watermarks::OffsetClient,
@@ -67,33 +67,6 @@ pub struct KafkaTransactionalProducer {
     needs_reinit: bool,
 }
 
-/// The producer's context, which collects delivery reports.
-#[derive(Default)]
-struct DeliveryContext {
-    /// For each report, the record's index in its transaction, and its offset or error.
-    reports: Mutex<Vec<(usize, Result<i64, KafkaError>)>>,
-    context: LoggingContext,
-}
-
-impl ClientContext for DeliveryContext {
-    fn log(&self, level: RDKafkaLogLevel, facility: &str, message: &str) {
-        self.context.log(level, facility, message);
-    }
-
-    fn error(&self, error: KafkaError, reason: &str) {
-        self.context.error(error, reason);
-    }
-}
-
-impl ProducerContext for DeliveryContext {
-    type DeliveryOpaque = usize;
-
-    fn delivery(&self, delivery: &DeliveryResult<'_>, index: usize) {
-        let offset = delivery.as_ref().map(Message::offset).map_err(|(error, _)| error.clone());
-        self.reports.lock().push((index, offset));
-    }
-}
-
 impl KafkaTransactionalProducer {
     /// Creates a producer with the transactional id `<prefix>.<name>`. This fences earlier
     /// producers with that id, and waits until their last transaction has ended.
@@ -117,6 +90,7 @@ impl KafkaTransactionalProducer {
             .set("linger.ms", "1");
         let producer: DropInBackground<BaseProducer<DeliveryContext>> =
             settings.create_client(&config)?;
+        deliveries::enable_notifications(&producer);
         producer.init_transactions(TRANSACTION_TIMEOUT).map_err(|error| {
             match error.rdkafka_error_code() {
                 Some(RDKafkaErrorCode::TransactionalIdAuthorizationFailed) => {
@@ -141,10 +115,19 @@ impl KafkaTransactionalProducer {
     fn begin_and_send(&self, records: &[(Partition, Record)]) -> Result<Vec<Offset>> {
         self.producer.begin_transaction().map_err(failed_to("begin a transaction"))?;
         let started = Instant::now();
-        let mut names = HashMap::default();
-        for (index, (Partition { topic, lane }, record)) in records.iter().enumerate() {
-            let name = names.entry(topic).or_insert_with(|| self.settings.topic_name(topic));
-            let mut message = BaseRecord::with_opaque_to(name, index)
+        // librdkafka registers a transaction's partitions 1 ms after the first record, and needs another
+        // request for those that appear later. So each partition's first record goes ahead of the rest.
+        let mut partitions = HashSet::default();
+        let (first, rest): (Vec<_>, Vec<_>) =
+            records.iter().enumerate().partition(|&(index, (partition, _))| {
+                (index == 0 || records[index - 1].0 != *partition) && partitions.insert(partition)
+            });
+        let (mut named_topic, mut name) = (None, String::new());
+        for (index, (Partition { topic, lane }, record)) in first.into_iter().chain(rest) {
+            if named_topic.replace(topic) != Some(topic) {
+                name = self.settings.topic_name(topic);
+            }
+            let mut message = BaseRecord::with_opaque_to(&name, index)
                 .partition(lane.cast_signed())
                 .key(&record.key[..])
                 .headers(client::headers(record));
@@ -164,7 +147,7 @@ impl KafkaTransactionalProducer {
         self.await_deliveries(records.len())
     }
 
-    /// Waits for `count` delivery reports, and returns the offsets in the order of sending.
+    /// Waits for `count` delivery reports, and returns the offsets in the order of the records.
     ///
     /// rdkafka's `commit_transaction` would also wait for the deliveries, but in steps of 100 ms.
     fn await_deliveries(&self, count: usize) -> Result<Vec<Offset>> {
@@ -172,16 +155,9 @@ impl KafkaTransactionalProducer {
         let mut offsets = vec![0; count];
         let mut delivered = 0;
         while delivered < count {
-            // With a non-zero timeout, `poll` would wait for all of it, even after the last report.
-            self.producer.poll(Duration::ZERO);
-            let reports = std::mem::take(&mut *self.producer.context().reports.lock());
-            if reports.is_empty() {
-                if started.elapsed() > TRANSACTION_TIMEOUT {
-                    return Err(Error::unavailable("write", "Kafka did not answer in time"));
-                }
-                // Sleeping for a fraction of the time so far adds little latency to a fast write,
-                // and wastes little CPU on a slow one.
-                thread::sleep((started.elapsed() / 16).max(Duration::from_micros(100)));
+            let reports = deliveries::next_reports(&self.producer);
+            if reports.is_empty() && started.elapsed() > TRANSACTION_TIMEOUT {
+                return Err(Error::unavailable("write", "Kafka did not answer in time"));
             }
             for (index, offset) in reports {
                 offsets[index] = client::delivered_offset(offset.map_err(failed_to("write"))?)?;
@@ -195,7 +171,12 @@ impl KafkaTransactionalProducer {
     /// transaction that was just committed, and returns whether they all did.
     ///
     /// `first_offsets` has the offset of the transaction's first record in each of its partitions.
-    fn becomes_readable(&self, first_offsets: &HashMap<Partition, Offset>) -> bool {
+    /// `commit_time` is how long the commit took.
+    fn becomes_readable(
+        &self,
+        first_offsets: &HashMap<Partition, Offset>,
+        commit_time: Duration,
+    ) -> bool {
         // Sources write to the rejects topic too. If another producer's earlier transaction blocks
         // that partition, do not wait for it.
         let is_done = |partition: &Partition, stable_offset| {
@@ -204,8 +185,11 @@ impl KafkaTransactionalProducer {
         };
         let started = Instant::now();
         let mut partitions = Vec::from_iter(first_offsets.keys().cloned());
+        // Writing the markers takes about as long as the commit did. An earlier query would only add to
+        // the brokers' work.
+        let min_delay = commit_time.clamp(Duration::from_micros(500), Duration::from_millis(8));
         while !partitions.is_empty() && started.elapsed() < MARKER_TIMEOUT {
-            thread::sleep((started.elapsed() / 2).max(Duration::from_millis(2)));
+            thread::sleep((started.elapsed() / 2).max(min_delay));
             let stable_offsets = self.stable_watermarks.fetch(&partitions, KafkaOffset::End);
             let mut stable_offsets = stable_offsets.unwrap_or_default().into_iter();
             partitions.retain(|partition| {
@@ -231,14 +215,17 @@ impl TransactionalProducer for KafkaTransactionalProducer {
     fn commit_to_partitions(&mut self, records: Vec<(Partition, Record)>) -> Result<Vec<Offset>> {
         let offsets = self.begin_and_send(&records)?;
         let mut first_offsets = HashMap::default();
-        for ((partition, _), &offset) in records.into_iter().zip(&offsets) {
+        let mut index = 0;
+        for run in records.chunk_by(|(a, _), (b, _)| a == b) {
+            let (partition, run_offsets) = (&run[0].0, &offsets[index..index + run.len()]);
+            index += run.len();
             // A producer silently continues writing to a recreated topic, so check the offsets
             // before committing.
-            let min_offset = self.min_offsets.insert(partition.clone(), offset + 1);
-            if min_offset.is_some_and(|min_offset| offset < min_offset) {
+            let min_offset = self.min_offsets.insert(partition.clone(), offsets[index - 1] + 1);
+            if min_offset > Some(run_offsets[0]) || !run_offsets.is_sorted_by(|a, b| a < b) {
                 return Err(Error::Truncated(self.settings.topic_name(&partition.topic)));
             }
-            first_offsets.entry(partition).or_insert(offset);
+            first_offsets.entry(partition.clone()).or_insert(run_offsets[0]);
         }
         let started = Instant::now();
         self.producer.commit_transaction(TRANSACTION_TIMEOUT).map_err(failed_to("commit"))?;
@@ -251,7 +238,7 @@ impl TransactionalProducer for KafkaTransactionalProducer {
         }
         // If this transaction is hanging, the next must not begin, because aborting the next would
         // abort these records too.
-        self.needs_reinit = was_slow || !self.becomes_readable(&first_offsets);
+        self.needs_reinit = was_slow || !self.becomes_readable(&first_offsets, started.elapsed());
         Ok(offsets)
     }
 

@@ -20,6 +20,10 @@ use super::{
 };
 use crate::{Error, Offset, Partition, Result};
 
+/// The most partitions in one request for offsets. librdkafka's work for a request grows with the square
+/// of their number.
+const PARTITIONS_PER_REQUEST: usize = 128;
+
 /// Fetches offsets and metadata from Kafka. Its requests block.
 ///
 /// It has a consumer of its own, which reads no records. On a reader's consumer, its requests would
@@ -130,17 +134,28 @@ impl OffsetClient {
         Ok(partitions.iter().map(result_for).collect())
     }
 
-    /// Makes a single attempt at [`Self::fetch`], with one request to each partition leader.
+    /// Makes a single attempt at [`Self::fetch`]. `timeout` applies to each request.
     pub fn fetch_once(
         &self,
         partitions: &[Partition],
         boundary: KafkaOffset,
         timeout: Duration,
     ) -> Result<Vec<Result<Offset>>> {
-        const ACTION: &str = "ask Kafka for a watermark";
-        if partitions.is_empty() {
-            return Ok(Vec::new());
+        let mut offsets = Vec::with_capacity(partitions.len());
+        for chunk in partitions.chunks(PARTITIONS_PER_REQUEST) {
+            offsets.extend(self.request_offsets(chunk, boundary, timeout)?);
         }
+        Ok(offsets)
+    }
+
+    /// Sends one request to each leader of these partitions.
+    fn request_offsets(
+        &self,
+        partitions: &[Partition],
+        boundary: KafkaOffset,
+        timeout: Duration,
+    ) -> Result<Vec<Result<Offset>>> {
+        const ACTION: &str = "ask Kafka for a watermark";
         let list = self
             .settings
             .partition_list(partitions.iter().map(|partition| (partition.clone(), boundary)))?;

@@ -110,6 +110,12 @@ pub trait Database: Send {
         Ok(())
     }
 
+    /// Returns `true` only if it is certain that everything in the database was written through this
+    /// connection. Must be called outside a transaction.
+    fn has_only_own_writes(&mut self) -> Result<bool> {
+        Ok(false)
+    }
+
     /// Creates the triggers that count the writes to a table. Must be called outside a transaction.
     fn create_write_counter(&mut self, name: &str) -> Result<()>;
 
@@ -138,8 +144,10 @@ pub trait Database: Send {
     /// Calls `on_row` with the id and object of each of `ids` that is in the table.
     fn get_rows(&mut self, table: &str, ids: &[&str], on_row: RowCallback) -> Result<()>;
 
-    /// Inserts or updates rows, which are given as pairs of id and object.
-    fn upsert(&mut self, table: &str, rows: &[(&str, &str)]) -> Result<()>;
+    /// Inserts or updates rows, which are given as pairs of id and object. Calls `on_old_row` with each
+    /// row that it overwrites.
+    fn upsert(&mut self, table: &str, rows: &[(&str, &str)], on_old_row: RowCallback)
+    -> Result<()>;
 
     fn delete(&mut self, table: &str, ids: &[&str]) -> Result<()>;
 }

@@ -45,6 +45,34 @@ pub fn quote(text: &str) -> String {
     serde_json::to_string(text).expect("a string always serialises")
 }
 
+/// Returns the text that [`quote`] puts between the quotation marks.
+pub(crate) fn escape(text: &str) -> Cow<'_, str> {
+    if plain_prefix(text.as_bytes()) == text.len() {
+        return text.into();
+    }
+    let quoted = quote(text);
+    quoted[1..quoted.len() - 1].to_owned().into()
+}
+
+/// Returns the number of bytes before the first quotation mark, backslash or control character.
+#[inline]
+fn plain_prefix(text: &[u8]) -> usize {
+    const ONES: u64 = u64::from_le_bytes([1; 8]);
+    // Sets the top bit of the first byte that is below `limit`, and of no earlier byte.
+    let below = |word: u64, limit: u64| word.wrapping_sub(ONES * limit) & !word & (ONES * 0x80);
+    let equal = |word: u64, byte: u8| below(word ^ (ONES * u64::from(byte)), 1);
+    let (words, rest) = text.as_chunks::<8>();
+    for (index, word) in words.iter().enumerate() {
+        let word = u64::from_le_bytes(*word);
+        let found = below(word, 0x20) | equal(word, b'"') | equal(word, b'\\');
+        if found != 0 {
+            return index * 8 + found.trailing_zeros() as usize / 8;
+        }
+    }
+    let is_special = |byte: &u8| matches!(byte, b'"' | b'\\' | ..0x20);
+    words.len() * 8 + rest.iter().position(is_special).unwrap_or(rest.len())
+}
+
 /// Escapes U+0085, U+2028 and U+2029. JSON allows them unescaped, but common line readers treat
 /// them as line breaks.
 pub fn escape_line_separators(json: &str) -> Cow<'_, str> {
@@ -79,5 +107,28 @@ pub(crate) fn excerpt(text: &str) -> String {
     match text.char_indices().nth(64) {
         Some((end, _)) => format!("{}…", &text[..end]),
         None => text.into(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_byte_is_classified_at_every_position() {
+        for filler in [b' ', b'!', b']', 0x80, 0xa2, 0xff] {
+            for (byte, position) in (0..=255).flat_map(|byte| (0..19).map(move |at| (byte, at))) {
+                let mut text = [filler; 19];
+                text[position] = byte;
+                let is_special = byte < 0x20 || b"\"\\".contains(&byte);
+                assert_eq!(plain_prefix(&text), if is_special { position } else { 19 });
+            }
+        }
+    }
+
+    #[test]
+    fn whitespace_is_removed_only_between_tokens() {
+        let value = Value::parse(" { \"a \\\" b\\\\\" :\t[ 1 ,\r\n\" é \" ] } ").unwrap();
+        assert_eq!(value.compact(), r#"{"a \" b\\":[1," é "]}"#);
     }
 }

@@ -1,9 +1,10 @@
-//! A recursive-descent JSON parser, which writes the compact and canonical forms as it reads.
+//! A recursive-descent JSON parser, which writes the canonical form as it reads. The compact form is
+//! copied from the input afterwards.
 
 use std::borrow::Cow;
 
 use super::{
-    Error, Scalar, Value, number, quote,
+    Error, Scalar, Value, number, plain_prefix, quote,
     value::{Field, unquote},
 };
 use crate::limits;
@@ -14,6 +15,9 @@ pub struct Parser<'a> {
     text: &'a str,
     /// The byte offset of the first unread byte.
     offset: usize,
+    /// Where the current top-level value begins, plus the whitespace that has been skipped in it. The
+    /// distance to `offset` is therefore the length of the compact form so far.
+    compact_start: usize,
     /// The maximum length of a value's compact form.
     pub(super) max_value_bytes: usize,
 }
@@ -27,8 +31,8 @@ struct StringToken<'a> {
 }
 
 impl StringToken<'_> {
+    #[inline]
     fn write_to(&self, value: &mut Value) {
-        value.compact.push_str(self.quoted);
         match &self.unescaped {
             // A string without escapes is already in canonical form.
             Cow::Borrowed(_) => value.canonical.push_str(self.quoted),
@@ -39,7 +43,7 @@ impl StringToken<'_> {
 
 impl<'a> Parser<'a> {
     pub fn new(text: &'a str) -> Self {
-        Self { text, offset: 0, max_value_bytes: limits::OBJECT_BYTES }
+        Self { text, offset: 0, compact_start: 0, max_value_bytes: limits::OBJECT_BYTES }
     }
 
     /// Returns the byte offset of the first unread byte. After an error, this is where the error
@@ -54,14 +58,17 @@ impl<'a> Parser<'a> {
     }
 
     /// Skips whitespace, and returns the first byte of the next token without consuming it.
+    #[inline]
     pub fn peek(&mut self) -> Option<u8> {
         while matches!(self.current_byte(), Some(b' ' | b'\t' | b'\n' | b'\r')) {
             self.offset += 1;
+            self.compact_start += 1;
         }
         self.current_byte()
     }
 
     /// Skips whitespace, and consumes `token` if it comes next. Returns whether it did.
+    #[inline]
     pub fn eat(&mut self, token: &str) -> bool {
         self.peek();
         let found = self.text.as_bytes()[self.offset..].starts_with(token.as_bytes());
@@ -82,7 +89,16 @@ impl<'a> Parser<'a> {
     /// Reads the next value into `value`, replacing its contents, and returns the value's type.
     pub fn read(&mut self, value: &mut Value<'a>) -> Result<Scalar<'a>, Error> {
         value.clear();
-        self.read_value(value, 1).map(Scalar::of)
+        self.peek();
+        let start = self.offset;
+        self.compact_start = start;
+        let source = self.read_value(value, 1)?;
+        if self.compact_start == start {
+            value.compact.push_str(source);
+        } else {
+            push_without_whitespace(&mut value.compact, source);
+        }
+        Ok(Scalar::of(source))
     }
 
     /// Reads an object. For each field, calls `read_field` with the key, and `read_field` must
@@ -111,7 +127,7 @@ impl<'a> Parser<'a> {
 
     /// Reads comma-separated items up to and including `close`. `expected` describes what may
     /// follow an item, for the error message.
-    #[inline]
+    #[inline(always)]
     fn read_items(
         &mut self,
         close: &str,
@@ -141,15 +157,14 @@ impl<'a> Parser<'a> {
             Some(b'"') => self.read_string()?.write_to(out),
             Some(b'-' | b'0'..=b'9') => {
                 let number = self.read_number()?;
-                out.compact.push_str(number);
                 number::write_canonical(number, &mut out.canonical)?;
             }
             _ => {
                 let literal = ["true", "false", "null"].into_iter().find(|word| self.eat(word));
-                write_both(out, literal.ok_or_else(|| self.unexpected("a JSON value"))?);
+                out.canonical.push_str(literal.ok_or_else(|| self.unexpected("a JSON value"))?);
             }
         }
-        if out.compact.len() > self.max_value_bytes {
+        if self.offset - self.compact_start > self.max_value_bytes {
             return Err(Error::TooLarge);
         }
         Ok(&self.text[start..self.offset])
@@ -158,15 +173,15 @@ impl<'a> Parser<'a> {
     fn read_object(&mut self, out: &mut Value<'a>, depth: usize) -> Result<(), Error> {
         let first_field = out.fields.len();
         self.offset += 1;
-        write_both(out, "{");
+        out.canonical.push('{');
         self.read_items("}", "',' or '}'", |parser| {
             if out.fields.len() > first_field {
-                write_both(out, ",");
+                out.canonical.push(',');
             }
             let start = out.canonical.len();
             let key = parser.read_key()?;
             key.write_to(out);
-            write_both(out, ":");
+            out.canonical.push(':');
             let source = parser.read_value(out, depth + 1)?;
             out.fields.push(Field { key: key.unescaped, source, span: start..out.canonical.len() });
             Ok(())
@@ -176,24 +191,26 @@ impl<'a> Parser<'a> {
         if depth > 1 {
             out.fields.truncate(first_field);
         }
-        write_both(out, "}");
+        out.canonical.push('}');
         Ok(())
     }
 
     fn read_array(&mut self, out: &mut Value<'a>, depth: usize) -> Result<(), Error> {
-        let mut separator = "";
+        let mut is_first = true;
         self.offset += 1;
-        write_both(out, "[");
+        out.canonical.push('[');
         self.elements(|parser| {
-            write_both(out, separator);
-            separator = ",";
+            if !std::mem::take(&mut is_first) {
+                out.canonical.push(',');
+            }
             parser.read_value(out, depth + 1).map(drop)
         })?;
-        write_both(out, "]");
+        out.canonical.push(']');
         Ok(())
     }
 
     /// Reads a key and its colon.
+    #[inline]
     fn read_key(&mut self) -> Result<StringToken<'a>, Error> {
         if self.peek() != Some(b'"') {
             return Err(self.unexpected("a key in double quotes"));
@@ -202,12 +219,13 @@ impl<'a> Parser<'a> {
         if self.eat(":") { Ok(key) } else { Err(self.unexpected("':'")) }
     }
 
+    #[inline]
     fn read_string(&mut self) -> Result<StringToken<'a>, Error> {
         let start = self.offset;
         let mut has_escapes = false;
         self.offset += 1;
         loop {
-            self.skip_while(|byte| !matches!(byte, b'"' | b'\\' | ..0x20));
+            self.offset += plain_prefix(&self.text.as_bytes()[self.offset..]);
             match self.current_byte() {
                 Some(b'"') => break,
                 Some(b'\\') => {
@@ -280,9 +298,26 @@ impl<'a> Parser<'a> {
     }
 }
 
-/// Appends a token that is the same in the compact and the canonical form.
-#[inline]
-fn write_both(out: &mut Value, token: &str) {
-    out.compact.push_str(token);
-    out.canonical.push_str(token);
+/// Appends valid JSON without the whitespace between its tokens.
+fn push_without_whitespace(out: &mut String, json: &str) {
+    let (bytes, mut copied_to, mut offset) = (json.as_bytes(), 0, 0);
+    while let Some(&byte) = bytes.get(offset) {
+        offset += 1;
+        match byte {
+            b' ' | b'\t' | b'\n' | b'\r' => {
+                out.push_str(&json[copied_to..offset - 1]);
+                copied_to = offset;
+            }
+            b'"' => loop {
+                offset += plain_prefix(&bytes[offset..]) + 1;
+                if bytes[offset - 1] == b'"' {
+                    break;
+                }
+                // The byte after a backslash cannot end the string.
+                offset += 1;
+            },
+            _ => {}
+        }
+    }
+    out.push_str(&json[copied_to..]);
 }

@@ -4,6 +4,9 @@ use std::{borrow::Cow, cmp::Ordering, ops::Range};
 
 use super::{Error, Parser, excerpt, number, unescape_line_separators};
 
+/// The number of fields that [`Value::parse`] makes room for in advance.
+const TYPICAL_FIELDS: usize = 32;
+
 /// One JSON value in compact and in canonical form. Reading another value into it reuses its
 /// buffers.
 #[derive(Debug, Default)]
@@ -37,7 +40,13 @@ impl<'a> Value<'a> {
         if text.len() > parser.max_value_bytes {
             parser.max_value_bytes += text.len() - unescape_line_separators(text).len();
         }
-        let mut value = Self::default();
+        let buffer = || String::with_capacity(text.len().min(parser.max_value_bytes));
+        let mut value = Self {
+            compact: buffer(),
+            canonical: buffer(),
+            fields: Vec::with_capacity(TYPICAL_FIELDS),
+            sort_buffer: buffer(),
+        };
         parser.read(&mut value)?;
         parser.expect_end()?;
         Ok(value)

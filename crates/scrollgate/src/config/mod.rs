@@ -10,6 +10,7 @@ use std::{collections::BTreeMap, env, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::Args;
+use scrollgate_bucket::Location;
 use scrollgate_control::CollectionSettings;
 use scrollgate_gateway::{AuthSettings, PortalSettings, PublicUrl};
 use scrollgate_log::{Lane, kafka};
@@ -33,6 +34,8 @@ pub const DEFAULT_PUBLIC_ADDRESS: &str = "127.0.0.1:8080";
 pub const DEFAULT_PRIVATE_ADDRESS: &str = "127.0.0.1:8081";
 
 const MAX_LANES: Lane = 1024;
+/// The longest `snapshot_retention`. A node also discards its own cache at this age.
+const MAX_SNAPSHOT_RETENTION: Duration = Duration::from_hours(14 * 24);
 /// The maximum length of `topic_prefix`. Kafka allows 249 bytes in a topic's name, and scrollgate
 /// appends up to 69: `.feed.` and a collection's name.
 const MAX_PREFIX_BYTES: usize = 128;
@@ -109,6 +112,20 @@ pub struct Config {
     #[arg(long, env = "SCROLLGATE_SHARD", value_name = "N")]
     pub shard: Option<u32>,
 
+    /// Where to keep snapshots, from which a node with an empty disk starts faster: s3://BUCKET/PATH,
+    /// gs://BUCKET/PATH, az://CONTAINER/PATH or file:///DIRECTORY
+    // This is text, because clap would print an invalid value, and with it any password.
+    #[arg(long, env = "SCROLLGATE_SNAPSHOTS", value_name = "URL", hide_env_values = true)]
+    pub snapshots: Option<String>,
+
+    /// How often a snapshot of each lane is saved [default: 6h]
+    #[arg(long, env = "SCROLLGATE_SNAPSHOT_INTERVAL", value_name = "DURATION")]
+    pub snapshot_interval: Interval,
+
+    /// The age at which a snapshot is removed, even if there is no newer one [default: 3d]
+    #[arg(long, env = "SCROLLGATE_SNAPSHOT_RETENTION", value_name = "DURATION")]
+    pub snapshot_retention: Interval,
+
     /// How often to look for expired history and deletes, and remove them [default: 1m]
     #[arg(long, env = "SCROLLGATE_RETENTION_INTERVAL", value_name = "DURATION")]
     pub retention_interval: Interval,
@@ -122,6 +139,11 @@ pub struct Config {
     /// consumers off [default: 30d]
     #[arg(long, env = "SCROLLGATE_CONSUMER_RETENTION", value_name = "DURATION")]
     pub consumer_retention: scrollgate_protocol::Period,
+
+    /// How long to wait for a stopped worker to return, before other workers make new standby copies of
+    /// its lanes [default: 5m]
+    #[arg(long, env = "SCROLLGATE_STANDBY_DELAY", value_name = "DURATION")]
+    pub standby_delay: Interval,
 
     /// The rate limit for each tenant on this gateway. 0 disables the limit [default: 500]
     #[arg(long, env = "SCROLLGATE_TENANT_REQUESTS_PER_SECOND", value_name = "N")]
@@ -201,9 +223,13 @@ impl Default for Config {
             lanes: 12,
             shards: List::default(),
             shard: None,
+            snapshots: None,
+            snapshot_interval: Interval(Duration::from_hours(6)),
+            snapshot_retention: Interval(Duration::from_hours(3 * 24)),
             retention_interval: Interval(Duration::from_mins(1)),
             event_retention: None,
             consumer_retention: scrollgate_protocol::Period::hours(30 * 24),
+            standby_delay: Interval(Duration::from_mins(5)),
             tenant_requests_per_second: 500,
             tenant_streams: 100,
             max_connections: 20_000,
@@ -230,6 +256,12 @@ impl Config {
     /// Returns the retention of events, if the operator has chosen one.
     pub fn event_retention(&self) -> Option<Duration> {
         self.event_retention.as_ref().map(Period::duration)
+    }
+
+    /// Returns where snapshots are kept, or `None` if they are turned off.
+    pub fn snapshot_location(&self) -> Result<Option<Location>> {
+        let parse = |url: &str| url.parse().map_err(|problem| anyhow!("snapshots: {problem}"));
+        self.snapshots.as_deref().map(parse).transpose()
     }
 
     /// Returns the settings for connecting to Kafka, or `None` if the embedded log is used.
@@ -312,6 +344,12 @@ impl Config {
         ensure!(
             self.event_retention.as_ref().is_none_or(|period| period.duration().as_secs() > 0),
             "event_retention must be at least 1s"
+        );
+        self.snapshot_location()?;
+        ensure!(
+            (2 * self.snapshot_interval.0..=MAX_SNAPSHOT_RETENTION)
+                .contains(&self.snapshot_retention.0),
+            "snapshot_retention must be at least twice snapshot_interval, and at most 14d"
         );
         let is_http = |url: &Url| ["http", "https"].contains(&url.scheme());
         ensure!(self.shards.iter().all(is_http), "shards must start with http:// or https://");

@@ -58,6 +58,11 @@ impl DataDir {
         embedded_log_in(&self.path)
     }
 
+    /// Returns the path of the file that holds a worker's id.
+    pub fn worker_id_file(&self) -> PathBuf {
+        self.path.join("worker-id")
+    }
+
     fn cache_path(&self, name: &str) -> PathBuf {
         self.path.join(name).with_extension("cache")
     }

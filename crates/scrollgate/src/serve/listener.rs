@@ -3,18 +3,27 @@
 
 use std::{
     convert::Infallible,
+    future::poll_fn,
     io,
     net::SocketAddr,
+    pin::Pin,
     sync::{
         Arc, LazyLock, OnceLock,
         atomic::{AtomicBool, Ordering},
     },
+    task::Poll,
     time::Duration,
 };
 
 use anyhow::{Context, Result};
-use axum::{Router, http::header::CONNECTION, response::IntoResponse};
-use hyper::{Request, body::Incoming, server::conn::http1, service::service_fn};
+use axum::{
+    Router,
+    body::Body,
+    http::header::CONNECTION,
+    response::{IntoResponse, Response},
+};
+use futures_util::FutureExt;
+use hyper::{Method, Request, Version, body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use prometheus::{IntGauge, IntGaugeVec, register_int_gauge_vec};
 use scrollgate_protocol::limits::KIB;
@@ -24,9 +33,13 @@ use tokio::{
     sync::Semaphore,
     time::{sleep, timeout},
 };
-use tokio_io_timeout::TimeoutWriter;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tower::ServiceExt;
+
+use super::{
+    direct_reads::DirectReads,
+    stream_handover::{Handover, Socket},
+};
 
 /// The length of the kernel's accept queue. It is large because all of a gateway's readers
 /// reconnect at the same time when that gateway stops.
@@ -76,7 +89,7 @@ pub struct ListenerSettings {
 /// then switch to the node's routes, including on connections that are already open.
 pub struct StagedRouter {
     initial: Router,
-    replacement: OnceLock<Router>,
+    replacement: OnceLock<(Router, Option<DirectReads>)>,
 }
 
 impl StagedRouter {
@@ -84,13 +97,26 @@ impl StagedRouter {
         Arc::new(Self { initial, replacement: OnceLock::new() })
     }
 
-    /// Sends all later requests to `router`. Only the first call has an effect.
-    pub fn switch_to(&self, router: Router) {
-        let _ = self.replacement.set(router);
+    /// Sends all later requests to `router`, except those that `direct_reads` accepts. Only the first call
+    /// has an effect.
+    pub fn switch_to(&self, router: Router, direct_reads: Option<DirectReads>) {
+        let _ = self.replacement.set((router, direct_reads));
     }
 
-    fn current(&self) -> &Router {
-        self.replacement.get().unwrap_or(&self.initial)
+    fn respond(
+        &self,
+        mut request: Request<Incoming>,
+        client_timeout: Duration,
+    ) -> impl Future<Output = Response> + use<> {
+        let router = match self.replacement.get() {
+            Some((_, Some(direct_reads))) if direct_reads.accepts(&request) => {
+                return direct_reads.serve(request.into_parts().0).left_future();
+            }
+            Some((router, _)) => router,
+            None => &self.initial,
+        };
+        request.extensions_mut().insert(ClientTimeout(client_timeout));
+        router.clone().oneshot(request).map(|Ok(response)| response).right_future()
     }
 }
 
@@ -170,7 +196,7 @@ async fn serve_connection(
     router: Arc<StagedRouter>,
     settings: ListenerSettings,
 ) {
-    let ListenerSettings { client_timeout, draining, .. } = settings;
+    let client_timeout = settings.client_timeout;
     // Disable Nagle's algorithm, which can delay a line of a feed's stream by 40 ms while the
     // previous line is unacknowledged.
     let _ = stream.set_nodelay(true);
@@ -181,14 +207,32 @@ async fn serve_connection(
     let _ = socket2::SockRef::from(&stream).set_tcp_user_timeout(Some(2 * client_timeout));
     #[cfg(target_os = "linux")]
     let _ = socket2::SockRef::from(&stream).set_tcp_notsent_lowat(UNSENT_SOCKET_BYTES);
-    let mut stream = TimeoutWriter::new(stream);
-    stream.set_timeout(Some(client_timeout));
+    // The box frees the state of the requests when a stream begins.
+    if let Some((socket, body)) = Box::pin(serve_requests(stream, router, settings)).await {
+        let _ = socket.send_stream(body).await;
+    }
+}
 
+/// Serves requests until the connection ends, or until the headers of a feed's stream have been sent. In
+/// that case, returns the socket and the stream's body.
+async fn serve_requests(
+    stream: TcpStream,
+    router: Arc<StagedRouter>,
+    ListenerSettings { client_timeout, draining, .. }: ListenerSettings,
+) -> Option<(Socket, Body)> {
+    // Polling a token takes its lock, which all connections would otherwise share.
+    let draining = draining.child_token();
+    let handover = Handover::default();
+    let socket = Socket::new(stream, client_timeout, handover.clone());
     let has_received_request = AtomicBool::new(false);
-    let service = service_fn(|mut request: Request<Incoming>| {
+    let service = service_fn(|request: Request<Incoming>| {
         has_received_request.store(true, Ordering::Relaxed);
-        request.extensions_mut().insert(ClientTimeout(client_timeout));
-        router.current().clone().oneshot(request)
+        let has_chunks = request.method() == Method::GET && request.version() == Version::HTTP_11;
+        let handover = has_chunks.then(|| handover.clone());
+        router.respond(request, client_timeout).map(|response| match handover {
+            Some(handover) => Ok::<_, Infallible>(handover.intercept(response)),
+            None => Ok(response),
+        })
     });
     // This future completes only if the first request does not arrive in time.
     let first_request_timeout = async {
@@ -197,22 +241,34 @@ async fn serve_connection(
             std::future::pending::<Infallible>().await;
         }
     };
-    let mut connection = std::pin::pin!(
-        http1::Builder::new()
-            .timer(TokioTimer::new())
-            .header_read_timeout(IDLE_TIMEOUT)
-            .max_buf_size(BUFFER_BYTES)
-            // Without vectored writes, hyper copies a body into a buffer of its own. That would
-            // release the body's memory permit before the client has read it.
-            .writev(true)
-            .serve_connection(TokioIo::new(Box::pin(stream)), service)
-    );
-    tokio::select! {
-        _ = &mut connection => {}
-        () = first_request_timeout => {}
+    let mut connection = http1::Builder::new()
+        .timer(TokioTimer::new())
+        .header_read_timeout(IDLE_TIMEOUT)
+        .max_buf_size(BUFFER_BYTES)
+        // Without vectored writes, hyper copies a body into a buffer of its own. That would release
+        // the body's memory permit before the client has read it.
+        .writev(true)
+        .serve_connection(TokioIo::new(socket), service);
+    let body = tokio::select! {
+        biased;
         () = draining.cancelled() => {
-            connection.as_mut().graceful_shutdown();
-            let _ = connection.await;
+            Pin::new(&mut connection).graceful_shutdown();
+            run_until_handover(&mut connection, &handover).await
         }
-    }
+        body = run_until_handover(&mut connection, &handover) => body,
+        () = first_request_timeout => None,
+    }?;
+    Some((connection.into_parts().io.into_inner(), body))
+}
+
+/// Polls hyper's connection until it ends, or until it can hand over a stream, whose body is returned.
+async fn run_until_handover(
+    connection: &mut (impl Future + Unpin),
+    handover: &Handover,
+) -> Option<Body> {
+    poll_fn(|context| match Pin::new(&mut *connection).poll(context) {
+        Poll::Ready(_) => Poll::Ready(None),
+        Poll::Pending => handover.take_body().map_or(Poll::Pending, |body| Poll::Ready(Some(body))),
+    })
+    .await
 }

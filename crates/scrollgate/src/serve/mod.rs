@@ -4,13 +4,16 @@
 mod allocator;
 mod data_dir;
 mod deployment;
+mod direct_reads;
 mod guard;
 mod listener;
 mod node;
 mod openapi;
 mod operations;
+mod placement;
 mod routes;
 mod startup;
+mod stream_handover;
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
@@ -101,8 +104,8 @@ impl Server {
             );
             gateway.clone_from(&node.gateway);
             let routes = Routes::for_node(&node, &startup, &config);
-            public_router.switch_to(routes.public);
-            private_router.switch_to(routes.private);
+            public_router.switch_to(routes.public, routes.direct_reads);
+            private_router.switch_to(routes.private, None);
             log_readiness(|| node.check_ready()).await
         };
         let result = tokio::select! {

@@ -9,6 +9,7 @@ use std::{
 
 use anyhow::Result;
 use backon::{ConstantBuilder, Retryable};
+use scrollgate_bucket::Bucket;
 use scrollgate_control::{
     Catalog, CollectionSettings, Control, Error, SchemaMode, ShorteningPolicy,
 };
@@ -20,6 +21,7 @@ use scrollgate_log::{
 };
 use scrollgate_runtime::{Classify, TaskGroup};
 use scrollgate_services::{EventLog, Services, TopicMonitor};
+use scrollgate_snapshots::{Schedule, Snapshots};
 use scrollgate_sources::{Source, SourceName, SourceStatuses, Webhooks};
 use scrollgate_view::{View, ViewContents};
 
@@ -84,11 +86,15 @@ impl Node {
         record_configured_changes(config, &earlier_catalog, &catalog, &events, startup).await?;
 
         let shards = ShardSettings { urls: config.shards.to_vec(), own: config.shard.unwrap_or(0) };
-        // A worker follows every lane, because any lane may be assigned to it. A node that is only
-        // a gateway follows the lanes of its shard.
-        let followed_lanes = (0..log.lanes())
-            .filter(|&lane| config.has_role(Role::Ingest) || shards.holds(lane))
-            .collect();
+        let is_worker = config.has_role(Role::Ingest);
+        let placement = super::placement::settings(config, &sources, data_dir)?;
+        let needs_all = is_worker && placement.as_ref().is_none_or(|it| it.reads_every_lane);
+        // A gateway always copies the lanes of its shard. A worker on Kafka is given its lanes later.
+        let is_served = |lane| config.has_role(Role::Gateway) && shards.holds(lane);
+        let fixed = (0..log.lanes()).filter(|&lane| needs_all || is_served(lane)).collect();
+        let snapshots = open_snapshots(config, &control)?;
+        let copy_source = snapshots.as_ref().map(|it| it.loader(&log, &control, tasks));
+        let followed_lanes = scrollgate_view::LaneSelection { fixed, is_worker, copy_source };
         // A gateway needs the lines that it serves. A writer needs only each id's latest state,
         // but some sources read the stored objects.
         let read_back: BTreeSet<_> =
@@ -109,6 +115,9 @@ impl Node {
             retention_interval,
             tasks,
         )?;
+        if let Some(snapshots) = &snapshots {
+            snapshots.start(&view, cache, tasks);
+        }
         let services = Services::new(
             log,
             Arc::clone(&control),
@@ -121,8 +130,12 @@ impl Node {
         let statuses = SourceStatuses::new(Arc::clone(&services.log), &sources, tasks);
         let mut node = Self { control, view, intake, statuses, ingest: None, gateway: None };
         if config.has_role(Role::Gateway) {
+            let served = (0..services.log.lanes()).filter(|&lane| shards.holds(lane)).collect();
+            let limit = scrollgate_services::limit_writes_while_lagging(services.clone(), served);
+            tasks.spawn("write limit", limit);
             let settings = scrollgate_gateway::GatewaySettings {
                 shards,
+                snapshots,
                 auth: config.auth.clone(),
                 requests_per_second: config.tenant_requests_per_second,
                 streams: config.tenant_streams,
@@ -138,8 +151,10 @@ impl Node {
             node.gateway = Some(Gateway::start(&services, settings, draining.clone(), tasks)?);
         }
         if config.has_role(Role::Ingest) {
-            let start =
-                || async { Ok(IngestWorker::start(services.clone(), &node.intake, tasks).await?) };
+            let start = || async {
+                let placement = placement.clone();
+                Ok(IngestWorker::start(services.clone(), &node.intake, placement, tasks).await?)
+            };
             let ingest = retry_transient(startup, start).await?;
             let directory = data_dir.empty_cache("sources")?;
             let webhooks = scrollgate_sources::start(
@@ -185,6 +200,19 @@ async fn open_log(
         retry_transient(startup, || async { Ok(KafkaLog::connect(settings.clone()).await?) })
             .await?,
     ))
+}
+
+/// Returns `None` unless `--snapshots` is set. This does not contact the object store.
+fn open_snapshots(config: &Config, control: &Control) -> Result<Option<Arc<Snapshots>>> {
+    scrollgate_snapshots::register_metrics();
+    let Some(location) = config.snapshot_location()? else { return Ok(None) };
+    let bucket = Bucket::open(&location).map_err(|error| anyhow::anyhow!("snapshots: {error}"))?;
+    tracing::info!("snapshots are kept in {location}");
+    if control.level() < 2 {
+        tracing::warn!("no snapshots are saved at format level 1; run `scrollgate upgrade`");
+    }
+    let (interval, retention) = (config.snapshot_interval.0, config.snapshot_retention.0);
+    Ok(Some(Snapshots::new(bucket, Schedule { interval, retention })))
 }
 
 /// Waits until the node has a complete copy of the control topic.

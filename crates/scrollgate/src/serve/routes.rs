@@ -8,16 +8,16 @@ use axum::{
         HeaderName, Method,
         header::{AUTHORIZATION, CACHE_CONTROL, CONTENT_TYPE, LINK, RETRY_AFTER},
     },
-    middleware::from_fn_with_state,
 };
 use scrollgate_gateway::{console_routes, portal_page_routes, with_tenant_alias};
 use scrollgate_protocol::tenant_header;
-use scrollgate_web::{Caller, Code, PREFERENCE_APPLIED, Problem};
+use scrollgate_web::{Caller, Code, PREFERENCE_APPLIED, Problem, middleware, observe};
 use tower_http::cors::{AllowOrigin, CorsLayer};
 
 use super::{
     Node, deployment,
-    guard::{Guard, guard},
+    direct_reads::DirectReads,
+    guard::Guard,
     openapi,
     operations::{node_routes, process_routes},
     startup::Startup,
@@ -28,6 +28,8 @@ use crate::config::{Config, Origin, Role};
 pub struct Routes {
     pub public: Router,
     pub private: Router,
+    /// Takes the reads of feeds before `public` sees them. It needs every layer that `public` has.
+    pub direct_reads: Option<DirectReads>,
 }
 
 impl Routes {
@@ -42,13 +44,13 @@ impl Routes {
             private = private.merge(console_routes());
             public = public.merge(portal_page_routes(&config.portal));
         }
-        let private = private.route_layer(from_fn_with_state(Guard::new(startup), guard));
+        let private = private.route_layer(Guard::layer(startup));
         let startup = Arc::clone(startup);
         let private = with_fallbacks_and_telemetry(private, Caller::Provider)
             .fallback(async move || startup.problem());
         // The reason can name brokers and topics, so tenants do not get it.
         let public = public.fallback(async || Problem::retry_later("this node is starting"));
-        Self { public: with_cors(&config.cors_origins, public), private }
+        Self { public: with_cors(&config.cors_origins, public), private, direct_reads: None }
     }
 
     /// Returns the routers for a node that has started.
@@ -78,12 +80,14 @@ impl Routes {
         }
         private = private.merge(node_routes().with_state(Arc::clone(node)));
         // This layer is what authenticates operators, so it must come after every route.
-        let guard = from_fn_with_state(Guard::new(startup), guard);
+        let guard = Guard::layer(startup);
         let [public, private] = [public, private].map(|router| router.route_layer(guard.clone()));
         let public = with_fallbacks_and_telemetry(public, Caller::Tenant);
         Self {
             public: with_cors(&config.cors_origins, public),
             private: with_tenant_alias(with_fallbacks_and_telemetry(private, Caller::Provider)),
+            direct_reads: (node.gateway.as_ref())
+                .and_then(|gateway| DirectReads::new(gateway, cors(&config.cors_origins))),
         }
     }
 }
@@ -99,14 +103,21 @@ fn with_fallbacks_and_telemetry(router: Router, caller: Caller) -> Router {
         .method_not_allowed_fallback(async || {
             Code::MethodNotAllowed.because("`Allow` lists this route's methods")
         })
-        .layer(from_fn_with_state(caller, scrollgate_web::observe))
+        .layer(middleware(move |request, next| observe(caller, request, next)))
 }
 
-/// Lets web pages from `origins` call the routes. Cross-origin cookies are not allowed, because no
-/// route reads a cookie.
 fn with_cors(origins: &[Origin], router: Router) -> Router {
+    match cors(origins) {
+        Some(cors) => router.layer(cors),
+        None => router,
+    }
+}
+
+/// Returns the layer that lets web pages from `origins` call the routes. Cross-origin cookies are not
+/// allowed, because no route reads a cookie.
+fn cors(origins: &[Origin]) -> Option<CorsLayer> {
     if origins.is_empty() {
-        return router;
+        return None;
     }
     let origins = match origins.iter().any(|origin| origin.0 == "*") {
         true => AllowOrigin::any(),
@@ -120,5 +131,5 @@ fn with_cors(origins: &[Origin], router: Router) -> Router {
         .allow_headers([AUTHORIZATION, CACHE_CONTROL, CONTENT_TYPE, prefer, last_event_id, tenant])
         .expose_headers([LINK, PREFERENCE_APPLIED, RETRY_AFTER])
         .max_age(Duration::from_hours(1));
-    router.layer(cors)
+    Some(cors)
 }

@@ -1,8 +1,8 @@
 //! Finds the tenant whose feed holds a Debezium row.
 //!
 //! A message does not reliably name the row's previous tenant, so a part records the tenant of each
-//! row that it writes. For a row that something else wrote, it looks in the view, which on a worker
-//! has every lane.
+//! row that it writes. For a row that something else wrote, it looks in the view, which has every
+//! lane on a worker with such a source.
 
 use std::collections::HashMap;
 

@@ -1,7 +1,7 @@
 //! The part of the assembler that finds out whether the log has lost records, or the view has records
 //! that the log has lost.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use scrollgate_log::{
     Offset, Topic,
@@ -12,7 +12,7 @@ use scrollgate_protocol::CollectionName;
 use super::TransactionAssembler;
 use crate::{
     buffer::PartitionBuffer,
-    checks::{RecordLoss, StartCheck},
+    checks::{PartitionChecks, RecordLoss, StartCheck},
 };
 
 impl TransactionAssembler {
@@ -60,6 +60,22 @@ impl TransactionAssembler {
         !collections.is_empty()
     }
 
+    /// Returns the collections whose watermarks a poll needs, if it begins with the `first` in the order
+    /// of their names and should include about `count`.
+    ///
+    /// The commit records show what a settled lane lacks, so its other partitions are polled only to
+    /// notice losses, and can take turns. A missing record counts as lost once the poll has been reached,
+    /// so its partition is always included.
+    pub fn collections_to_poll(&self, first: usize, count: usize) -> BTreeSet<&CollectionName> {
+        if !self.settled || self.buffers.len() <= count {
+            return self.collections().collect();
+        }
+        let in_turn = self.buffers.keys().cycle().skip(first % self.buffers.len()).take(count);
+        let commits = self.pending_commits.iter().map(|commit| &*commit.record);
+        let missing = commits.flat_map(|commit| self.missing_records(commit)).map(|(name, _)| name);
+        in_turn.chain(missing).collect()
+    }
+
     /// Returns whether the next watermark poll must fetch the partition's low watermark.
     pub fn needs_low_watermark(&self, collection: &CollectionName) -> bool {
         let buffer = &self.buffers[collection];
@@ -83,9 +99,17 @@ impl TransactionAssembler {
         }
     }
 
+    /// Returns the checks of each partition that has not passed all of them.
+    pub(super) fn open_checks(&self) -> impl Iterator<Item = (&CollectionName, &PartitionChecks)> {
+        let buffers = self.buffers.iter().take_while(|_| self.may_have_checks);
+        let checks = buffers.map(|(name, buffer)| (name, &buffer.checks));
+        checks.filter(|(_, checks)| **checks != PartitionChecks::default())
+    }
+
     /// Returns the collections whose partition lacks records that the lane has committed.
     pub(super) fn record_losses(&self) -> impl Iterator<Item = (&CollectionName, RecordLoss)> {
-        self.buffers.iter().filter_map(|(name, buffer)| {
+        let may_have_losses = self.may_have_checks || !self.truncated.is_empty();
+        self.buffers.iter().take_while(move |_| may_have_losses).filter_map(|(name, buffer)| {
             let lacks_last = self.applied_commit.is_some() && self.truncated.contains(name);
             let loss = match (buffer.checks.start, buffer.last_read) {
                 (StartCheck::Deleted, Some(_)) => RecordLoss::First,

@@ -116,6 +116,8 @@ pub struct TransactionAssembler {
     chain: CommitChain,
     /// Whether any buffer may have unverified records. This saves a search for each commit record.
     has_unverified: bool,
+    /// Whether any buffer may have checks that have not passed. This saves a search for each status.
+    may_have_checks: bool,
     /// The newest commit record that has been applied.
     applied_commit: Option<CommitEntry>,
     /// Every commit record below this offset has been applied. Read barriers wait for this offset.
@@ -152,6 +154,7 @@ impl TransactionAssembler {
             buffers: partition_heads.into_iter().map(resume).collect(),
             chain: CommitChain::default(),
             has_unverified: true,
+            may_have_checks: true,
             buffered_bytes: 0,
             pending_commits: VecDeque::new(),
             applied_commit: None,
@@ -320,6 +323,7 @@ impl TransactionAssembler {
     }
 
     fn buffer_mut(&mut self, collection: &CollectionName) -> &mut PartitionBuffer {
+        self.may_have_checks = true;
         self.buffers.get_mut(collection).expect("only followed collections are read")
     }
 
@@ -366,6 +370,8 @@ impl TransactionAssembler {
         if !self.settled && self.confirmed_at.is_some() {
             self.settled = self.is_at_transaction_boundary();
         }
+        let has_checks = self.open_checks().next().is_some();
+        self.may_have_checks = has_checks;
     }
 
     /// Returns whether every record that `commit` names has been read or is known to be lost.
@@ -395,6 +401,10 @@ impl TransactionAssembler {
 
     /// Moves the buffered records whose lane sequence is at most `up_to` into the update.
     fn release(&mut self, up_to: u64) {
+        // This runs for every lane after every read, so an idle lane must not visit all its collections.
+        if self.buffered_bytes == 0 {
+            return;
+        }
         for (collection, buffer) in &mut self.buffers {
             if buffer.has_records_up_to(up_to) {
                 let released = buffer.release(up_to);
@@ -469,11 +479,7 @@ impl TransactionAssembler {
         let truncated = self
             .record_losses()
             .map(|(name, loss)| (name.clone(), Truncation { loss, read_to: next_offset(name) }));
-        let checks = self
-            .buffers
-            .iter()
-            .map(|(name, buffer)| (name, &buffer.checks))
-            .filter(|(_, checks)| **checks != PartitionChecks::default());
+        let checks = self.open_checks();
         LaneStatus {
             last_commit: self.applied_commit.as_ref().map(|commit| Arc::clone(&commit.record)),
             applied_to: self.applied_to,

@@ -66,6 +66,11 @@ impl TestLane {
         self.commits_read_to += 1;
     }
 
+    /// Returns the collections of a poll that has room for one, and begins with `orders`.
+    fn polled_collections(&self) -> Vec<&str> {
+        self.assembler.collections_to_poll(0, 1).into_iter().map(|name| &**name).collect()
+    }
+
     /// Simulates a watermark poll which finds that every partition has been read to its end.
     fn poll_watermarks(&mut self) {
         self.assembler.assemble(self.commits_read_to);
@@ -161,4 +166,16 @@ fn a_partition_is_truncated_only_after_a_reread() {
     lane.poll_watermarks();
     assert!(lane.status().settled);
     assert!(lane.status().truncated.keys().eq([&users]));
+}
+
+#[test]
+fn a_partial_poll_includes_every_partition_that_could_be_taken_for_lost() {
+    let mut lane = TestLane::settled();
+    assert_eq!(lane.polled_collections(), ["orders"]);
+    lane.receive_commit(1, &[("users", 1)]);
+    assert_eq!(lane.polled_collections(), ["orders", "users"]);
+    lane.receive_record("users", 1, 1);
+    assert_eq!(lane.polled_collections(), ["orders"]);
+    lane.assembler.unsettle();
+    assert_eq!(lane.polled_collections(), ["orders", "users"]);
 }

@@ -21,6 +21,10 @@
 //! A node that lags could also send a line that has been erased. So each page or chunk needs a
 //! barrier before its first line, unless the caller passes a read lease to [`FeedScan::begin_page`].
 //!
+//! The lease also lets the bootstrap of one large feed start, because its first page has no checkpoint.
+//! An account's bootstrap always waits, because it must leave out every change that was superseded
+//! before it began.
+//!
 //! # The floor of a bootstrap
 //!
 //! A bootstrap starts at lane sequence 0, which is below the feed's horizon once deletes have been
@@ -110,6 +114,9 @@ pub struct FeedScan {
     pub history_from: Timestamp,
     /// Whether feeds that are loading may be read. That is allowed only for the provider.
     pub ignores_loading: bool,
+    /// An upper bound on the changes in one page. The bootstrap of a feed with more objects cannot reach
+    /// its checkpoint in the first page.
+    pub max_page_changes: u64,
     /// The floor of a bootstrap that this scan started, or 0. It is kept separately because the
     /// cursor carries the floor only if the bootstrap could expire without it.
     floor: u64,
@@ -121,6 +128,18 @@ pub struct FeedScan {
     passed_barrier: Option<(ReadBarrier, SharedCatalog)>,
     /// Whether the view has every erasure that was acknowledged before the current page began.
     has_all_erasures: bool,
+    /// The checkpoint that the last step would have returned, had it not needed a barrier.
+    withheld: Option<WithheldCheckpoint>,
+}
+
+/// A checkpoint, with everything that it was computed from. If a barrier changes none of that, as in
+/// a poll that finds nothing, the next step returns it without looking the feeds up again.
+#[derive(Debug, Clone)]
+struct WithheldCheckpoint {
+    checkpoint: Checkpoint,
+    cursor: Cursor,
+    snapshot_version: usize,
+    catalog: SharedCatalog,
 }
 
 impl FeedScan {
@@ -135,10 +154,12 @@ impl FeedScan {
             since: None,
             history_from: Timestamp(0),
             ignores_loading: false,
+            max_page_changes: u64::MAX,
             floor: 0,
             first_line: 0,
             passed_barrier: None,
             has_all_erasures: false,
+            withheld: None,
         }
     }
 
@@ -171,11 +192,19 @@ impl FeedScan {
             .as_ref()
             .filter(|(_, catalog_before)| Arc::ptr_eq(catalog_before, catalog))
             .map(|(barrier, _)| *barrier);
-        // Returns `stop` if a strong enough barrier has been passed, and otherwise requests one.
-        let after_barrier = |required, stop| {
-            Ok(if passed >= Some(required) { stop } else { ScanStop::NeedsBarrier(required) })
+        // Refuses the read if a strong enough barrier has been passed, and otherwise requests one.
+        let refuse = |required, refusal| match passed >= Some(required) {
+            true => Ok(ScanStop::Refused(refusal)),
+            false => Ok(ScanStop::NeedsBarrier(required)),
         };
-        let refuse = |required, refusal| after_barrier(required, ScanStop::Refused(refusal));
+        if let Some(withheld) = self.withheld.take()
+            && passed.is_some()
+            && withheld.cursor == self.cursor
+            && withheld.snapshot_version == snapshot.version()
+            && Arc::ptr_eq(&withheld.catalog, catalog)
+        {
+            return Ok(ScanStop::End(withheld.checkpoint));
+        }
 
         let selected = match self.selection.look_up(snapshot, &self.tenant, catalog, &self.audience)
         {
@@ -199,7 +228,7 @@ impl FeedScan {
 
         let head = Cursor { epoch: selected.epoch, after: selected.head, floor: 0, ..self.cursor };
         if self.cursor.epoch == Epoch::START {
-            if passed.is_none() {
+            if passed.is_none() && !self.can_start_on_lease(&selected) {
                 return Ok(ScanStop::NeedsBarrier(ReadBarrier::Watermark));
             }
             self.start(snapshot, catalog, &selected, head, now)?;
@@ -218,7 +247,17 @@ impl FeedScan {
             return Ok(stop);
         }
         self.cursor = head;
-        after_barrier(ReadBarrier::Watermark, ScanStop::End(self.checkpoint(selected)))
+        let checkpoint = self.checkpoint(selected);
+        if passed.is_some() {
+            return Ok(ScanStop::End(checkpoint));
+        }
+        self.withheld = Some(WithheldCheckpoint {
+            checkpoint,
+            cursor: head,
+            snapshot_version: snapshot.version(),
+            catalog: Arc::clone(catalog),
+        });
+        Ok(ScanStop::NeedsBarrier(ReadBarrier::Watermark))
     }
 
     /// Returns whether the cursor has not expired in this snapshot. Unlike [`Self::step`], this passes no
@@ -258,6 +297,13 @@ impl FeedScan {
         // A log loses its newest changes, so only the newest change that the scan depends on matters.
         let newest = self.cursor.after.max(self.cursor.floor).max(self.floor).max(self.first_line);
         Ok(newest != head.after && snapshot.is_in_gap(&self.tenant, collection, newest)?)
+    }
+
+    /// Returns whether this is the bootstrap of a single feed that fills more than a page, under a read lease.
+    fn can_start_on_lease(&self, selected: &SelectedFeeds) -> bool {
+        let is_bootstrap = !self.from_now && self.since.is_none();
+        let is_large = || selected.feeds[0].1.tally.count > self.max_page_changes;
+        self.has_all_erasures && is_bootstrap && !self.is_account() && is_large()
     }
 
     /// Sets the first cursor of a scan that has none: the head for `from_now`, the position of
@@ -308,6 +354,9 @@ impl FeedScan {
         let floor = self.floor.max(self.cursor.floor);
         let keeps_history = self.keeps_history(selected.epoch);
         let after = self.cursor.after;
+        if selected.head <= after {
+            return Ok(None);
+        }
         let mut feed_lines = Vec::new();
         for (name, feed) in selected.feeds.iter().filter(|(_, feed)| feed.head > after) {
             let filter = if keeps_history {

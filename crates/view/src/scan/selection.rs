@@ -198,8 +198,11 @@ impl Selection {
         let lane = snapshot.lane(snapshot.lane_of(tenant))?;
         let is_selected = |name: &CollectionName| self.covers(name);
         let in_scope = || catalog.values().filter(|collection| is_selected(&collection.name));
-        let collections =
-            || in_scope().filter(|collection| audience.incarnation_of(collection).is_some());
+        // The collections that the reader sees, sorted by name, with the incarnation that it reads.
+        let mut collections = Vec::with_capacity(catalog.len());
+        collections.extend(
+            in_scope().filter_map(|found| Some((&**found, audience.incarnation_of(found)?))),
+        );
         // A projection that the catalog lacks could have lines before those that would be sent.
         let mut covered = lane.projections.iter().filter(|entry| is_selected(&entry.collection));
         if audience.projection.is_some()
@@ -220,49 +223,55 @@ impl Selection {
         let losses = lane.lost_at.iter().filter(|(name, _)| is_selected(name) && !is_hidden(name));
         let mut selected = SelectedFeeds {
             // A collection in which the tenant has no records keeps this empty state.
-            feeds: collections()
-                .map(|collection| (collection.name.clone(), FeedState::default()))
+            feeds: (collections.iter())
+                .map(|(collection, _)| (collection.name.clone(), FeedState::default()))
                 .collect(),
             epoch: account_epoch(named, allowed, &revision, lane.generation),
             head: 0,
             horizon: losses.map(|(_, lost_at)| *lost_at).max().unwrap_or(0),
-            is_loading: collections()
-                .any(|collection| collection.loading || is_filling(collection)),
+            is_loading: (collections.iter())
+                .any(|(collection, _)| collection.loading || is_filling(collection)),
         };
-        for (FeedId { feed, incarnation }, state) in snapshot.feeds_of(tenant)? {
-            if !is_selected(&feed.collection) {
-                continue;
+        // The stored feeds are sorted by name too, so one pass pairs them with `collections`.
+        let mut index = 0;
+        let refusal = snapshot.find_in_feeds_of(tenant, |name, incarnation, state| {
+            while collections.get(index).is_some_and(|(found, _)| *found.name < *name) {
+                index += 1;
             }
             let original = original_incarnation(incarnation);
-            if catalog.is_removed(&feed.collection, original) {
+            let paired = (collections.get(index))
+                .filter(|(found, _)| *found.name == *name && found.incarnation == original);
+            let Some(&(_, wanted)) = paired else {
+                // The feed's collection is not selected, or is removed, unknown or hidden.
+                let name = name.parse().or(Err(scrollgate_store::Error::Corrupt))?;
+                if !is_selected(&name) {
+                    return Ok(None);
+                }
                 // No line of a removed collection is served, not even its deletes. So a cursor from
                 // before the feed's end has expired.
-                if audience.last_read(catalog, &feed.collection, original) == Some(incarnation) {
+                if catalog.is_removed(&name, original)
+                    && audience.last_read(catalog, &name, original) == Some(incarnation)
+                {
                     selected.horizon = selected.horizon.max(state.head);
                 }
-                continue;
-            }
-            if !catalog.knows(&feed.collection, original) {
-                return Ok(Lookup::CatalogBehind);
-            }
-            // A projected feed is also damaged or loading while its original is.
-            let Some(wanted) = visible(&feed.collection)
-                .filter(|&wanted| incarnation == wanted || incarnation == original)
-            else {
-                continue;
+                return Ok((!catalog.knows(&name, original)).then_some(Lookup::CatalogBehind));
             };
-            if !state.checksum_matches() {
-                return Err(Error::Damaged);
+            // A projected feed is also damaged or loading while its original is.
+            if incarnation == wanted || incarnation == original {
+                if !state.checksum_matches() {
+                    return Err(Error::Damaged);
+                }
+                selected.is_loading |= state.horizon.loading;
             }
-            selected.is_loading |= state.horizon.loading;
-            if incarnation != wanted {
-                continue;
+            if incarnation == wanted {
+                selected.feeds[index].1 = *state;
+                selected.head = selected.head.max(state.head);
+                selected.horizon = selected.horizon.max(state.horizon.min_cursor());
             }
-            // The collection is live and selected, so `feeds` has an entry for it.
-            let index = selected.feeds.partition_point(|(name, _)| *name < feed.collection);
-            selected.feeds[index].1 = state;
-            selected.head = selected.head.max(state.head);
-            selected.horizon = selected.horizon.max(state.horizon.min_cursor());
+            Ok(None)
+        })?;
+        if let Some(refusal) = refusal {
+            return Ok(refusal);
         }
         let mut truncated = lane.truncated.iter();
         if let Some((_, &loss)) =

@@ -12,8 +12,8 @@ use scrollgate_protocol::{Digest, Epoch, Tally, Timestamp};
 use scrollgate_store::{Result, Transaction};
 
 use super::{
-    DELETES, FeedState, LINES, LatestChange, OBJECTS, ObjectRow, SHADOW_BIT, SUPERSEDED, Snapshot,
-    SupersededRow, decode_prefix, runs::StoredLine,
+    DELETES, FEED_TABLES, FeedState, LatestChange, OBJECTS, ObjectRow, SHADOW_BIT, SUPERSEDED,
+    Snapshot, SupersededRow, decode_prefix, runs::StoredLine,
 };
 
 impl FeedState {
@@ -29,7 +29,7 @@ impl FeedState {
         erasure_budget: &mut usize,
     ) -> Result<()> {
         // Lines are added and deleted at the end, so that the new lines can share runs.
-        let mut new_lines = Vec::new();
+        let mut new_lines = Vec::with_capacity(if stores_lines { records.len() } else { 0 });
         let mut lines_to_delete = Vec::new();
         for FeedRecord { metadata, event, incarnation, .. } in records {
             match event {
@@ -40,7 +40,9 @@ impl FeedState {
                     if let Some(erased) = self.apply_change(txn, id, latest, stores_lines)? {
                         self.erase_history(txn, erased, &mut lines_to_delete, erasure_budget)?;
                     }
-                    new_lines.push(StoredLine { lane_sequence, time, text: line });
+                    if stores_lines {
+                        new_lines.push(StoredLine { lane_sequence, time, text: line });
+                    }
                 }
                 FeedEvent::Horizon(horizon) => self.apply_horizon(txn, *horizon)?,
                 FeedEvent::Tombstone { id } => {
@@ -94,10 +96,10 @@ impl FeedState {
                 row.previous_line = lane_sequence;
             }
         }
-        txn.put(OBJECTS, &key, &[&borsh::to_vec(&row)?, id.as_bytes()].concat())?;
+        txn.save_with_suffix(OBJECTS, &key, &row, id.as_bytes())?;
         if latest.state.content.is_none() {
-            let value = [&borsh::to_vec(&latest.time)?, id.as_bytes()].concat();
-            txn.put(DELETES, &self.line_key(latest.lane_sequence), &value)?;
+            let key = self.line_key(latest.lane_sequence);
+            txn.save_with_suffix(DELETES, &key, &latest.time, id.as_bytes())?;
         }
         self.summed.replace(None, latest.state.digest());
         self.ids += 1;
@@ -186,7 +188,7 @@ impl FeedState {
     /// Deletes all rows whose key starts with this feed's number.
     pub(crate) fn delete_rows(&self, txn: &mut Transaction) -> Result<()> {
         let [first, end] = [self.number, self.number + 1].map(u64::to_be_bytes);
-        for table in [OBJECTS, LINES, SUPERSEDED, DELETES] {
+        for table in FEED_TABLES {
             txn.delete_range(table, &first, &end)?;
         }
         Ok(())

@@ -3,13 +3,19 @@
 //! - `snapshot` reads the tables.
 //! - `writer` stores the updates of whole lanes, and tracks checksum mismatches.
 //! - `apply` applies records to the rows of one feed.
+//! - `copy` copies a whole lane to another node.
+//! - `deletion` deletes a whole lane.
 //! - `erasure` deletes the lines of erased objects.
+//! - `latest_lines` lets a bootstrap jump over superseded lines.
 //! - `runs` packs a feed's lines into rows.
 //!
 //! Values are encoded with Borsh. Numbers in keys are big-endian, so that they sort in order.
 
 mod apply;
+pub mod copy;
+mod deletion;
 mod erasure;
+mod latest_lines;
 mod runs;
 mod snapshot;
 #[cfg(test)]
@@ -66,6 +72,8 @@ const SUPERSEDED: Table = Table::number(5);
 /// One row for each delete that is the latest change of its id. Key: the feed number and the
 /// delete's lane sequence. Value: the delete's time, followed by the id.
 const DELETES: Table = Table::number(6);
+/// The tables whose keys start with a feed number. A copy of a lane has the rows of these.
+const FEED_TABLES: [Table; 4] = [OBJECTS, LINES, SUPERSEDED, DELETES];
 /// Key: [`FeedId::key`]. Value: the feed's [`MismatchReport`].
 const MISMATCH_REPORTS: Table = Table::number(7);
 
@@ -188,12 +196,15 @@ impl FeedState {
     }
 
     /// Returns the key in [`OBJECTS`] for the id that has this hash.
-    fn object_key_for_hash(&self, hash: u128) -> Vec<u8> {
-        [&self.number.to_be_bytes()[..], &hash.to_be_bytes()].concat()
+    fn object_key_for_hash(&self, hash: u128) -> [u8; 24] {
+        let mut key = [0; 24];
+        key[..8].copy_from_slice(&self.number.to_be_bytes());
+        key[8..].copy_from_slice(&hash.to_be_bytes());
+        key
     }
 
     /// Returns the key in [`OBJECTS`] for `id`.
-    fn object_key(&self, id: &str) -> Vec<u8> {
+    fn object_key(&self, id: &str) -> [u8; 24] {
         self.object_key_for_hash(Digest::of_id(id).0)
     }
 

@@ -11,7 +11,7 @@ use itertools::Itertools;
 use scrollgate_protocol::{Timestamp, limits::KIB};
 use scrollgate_store::{Error, Result, Rows, Transaction};
 
-use super::{FeedState, LINES, decode_prefix};
+use super::{FeedState, LINES};
 
 /// The size limit of a run, unless it is a single longer line. With the row's overhead, a full run
 /// fills four 4 KiB LMDB pages. A higher limit would make it more expensive to read or delete one
@@ -34,10 +34,20 @@ impl<'a> StoredLine<'a> {
     /// Decodes the first line of `run` without copying its text, and advances `run` past it.
     #[inline]
     fn take_from(run: &mut &'a [u8]) -> Result<Self> {
-        let ((lane_sequence, time, length), rest) = decode_prefix::<(u64, Timestamp, u32)>(run)?;
-        let (text, rest) = rest.split_at_checked(length as usize).ok_or(Error::Corrupt)?;
+        let Some((line, rest)) = Self::split_off(run) else { return Err(Error::Corrupt) };
         *run = rest;
-        Ok(Self { lane_sequence, time, text })
+        Ok(line)
+    }
+
+    /// This runs for every line of a page, where Borsh's own decoding would cost as much as the copying.
+    #[inline]
+    fn split_off(run: &'a [u8]) -> Option<(Self, &'a [u8])> {
+        let (lane_sequence, rest) = run.split_first_chunk()?;
+        let (time, rest) = rest.split_first_chunk()?;
+        let (length, rest) = rest.split_first_chunk()?;
+        let (text, rest) = rest.split_at_checked(u32::from_le_bytes(*length) as usize)?;
+        let lane_sequence = u64::from_le_bytes(*lane_sequence);
+        Some((Self { lane_sequence, time: Timestamp(u64::from_le_bytes(*time)), text }, rest))
     }
 }
 
@@ -66,7 +76,9 @@ impl FeedState {
     /// Stores `lines` as new runs. The lines must be in ascending order, and must not overlap a
     /// stored run: all of them belong in one gap between runs, or after the last run.
     pub(super) fn add_lines(&self, txn: &mut Transaction, lines: &[StoredLine]) -> Result<()> {
-        let mut run = Vec::new();
+        let total: usize =
+            lines.iter().map(|line| StoredLine::HEADER_BYTES + line.text.len()).sum();
+        let mut run = Vec::with_capacity(total.min(MAX_RUN_BYTES));
         for (index, line) in lines.iter().enumerate() {
             line.serialize(&mut run)?;
             let next_line_fits = lines.get(index + 1).is_some_and(|next| {

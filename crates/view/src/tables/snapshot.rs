@@ -1,15 +1,20 @@
 //! Read access to the view's tables.
 
-use std::{collections::BTreeMap, ops::RangeInclusive};
+use std::{collections::BTreeMap, iter, ops::RangeInclusive};
 
-use scrollgate_log::{Lane, format::SequenceGap, lane_of};
+use scrollgate_log::{
+    Lane,
+    format::{Incarnation, SequenceGap},
+    lane_of,
+};
 use scrollgate_protocol::{CollectionName, Tenant, Timestamp, line};
 use scrollgate_store::{Result, Rows, Table, decode};
 
 use super::{
     DELETES, FEEDS, FeedState, LANES, LaneState, LatestChange, MISMATCH_REPORTS, MismatchReport,
     OBJECTS, ObjectRow, PARTITION_HEADS, SUPERSEDED, SupersededRow, decode_prefix, decode_str,
-    gap_key, gap_prefix, lane_feed_key, runs::StoredLine, strip_feed_number,
+    gap_key, gap_prefix, lane_feed_key, latest_lines::LatestLines, runs::StoredLine,
+    strip_feed_number,
 };
 use crate::{
     error::Error,
@@ -44,6 +49,11 @@ pub struct Snapshot<'a> {
 impl<'a> Snapshot<'a> {
     pub(crate) fn new(rows: Rows<'a>, lanes: Lane) -> Self {
         Self { rows, lanes }
+    }
+
+    /// Returns a number that is the same for two snapshots of one view only if they have the same rows.
+    pub(crate) fn version(self) -> usize {
+        self.rows.version()
     }
 
     pub fn lane_of(self, tenant: &Tenant) -> Lane {
@@ -88,8 +98,9 @@ impl<'a> Snapshot<'a> {
 
     /// Returns the feed's state even if its lane is not settled or the feed is damaged.
     pub fn feed_unchecked(self, id: &FeedId) -> Result<FeedState> {
-        let stored: Option<(FeedId, FeedState)> = self.rows.load(FEEDS, &id.key())?;
-        Ok(stored.map(|(_, state)| state).unwrap_or_default())
+        let Some(value) = self.rows.get(FEEDS, &id.key())? else { return Ok(FeedState::default()) };
+        // The value starts with `id`, whose names would have to be allocated and validated again.
+        decode(value.get(borsh::object_length(id)?..).ok_or(scrollgate_store::Error::Corrupt)?)
     }
 
     /// Iterates over the feeds that have ever had a record, in the order of [`FeedId::key`],
@@ -123,6 +134,26 @@ impl<'a> Snapshot<'a> {
         self.rows.ascending(FEEDS, &prefix, &prefix)?.map(|row| decode(row?.1)).collect()
     }
 
+    /// Calls `visit` with the collection, the incarnation and the state of each of [`Self::feeds_of`], in
+    /// that order, until it returns something. Unlike that method, it allocates nothing for a feed.
+    pub(crate) fn find_in_feeds_of<T>(
+        self,
+        tenant: &Tenant,
+        mut visit: impl FnMut(&str, Incarnation, &FeedState) -> Result<Option<T>, Error>,
+    ) -> Result<Option<T>, Error> {
+        let prefix = [tenant.as_bytes(), b"\0"].concat();
+        for row in self.rows.ascending(FEEDS, &prefix, &prefix)? {
+            // The row starts with a `FeedId`, which is two strings and an incarnation.
+            let (_tenant, rest) = split_string(row?.1)?;
+            let (collection, rest) = split_string(rest)?;
+            let (incarnation, state) = decode(rest)?;
+            if let Some(found) = visit(decode_str(collection)?, incarnation, &state)? {
+                return Ok(Some(found));
+            }
+        }
+        Ok(None)
+    }
+
     /// Returns the latest change of `id`, or `None` if it has none or that is behind the horizon.
     pub fn latest(self, feed: &FeedState, id: &str) -> Result<Option<LatestChange>> {
         let Some(value) = self.rows.get(OBJECTS, &feed.object_key(id))? else { return Ok(None) };
@@ -142,7 +173,7 @@ impl<'a> Snapshot<'a> {
         let rows_in_range = self
             .rows
             .ascending(OBJECTS, b"", &first_key)?
-            .take_while(move |row| !matches!(row, Ok((key, _)) if **key > *last_key));
+            .take_while(move |row| !matches!(row, Ok((key, _)) if **key > last_key[..]));
         Ok(rows_in_range.map(|row| {
             let (key, value) = row?;
             let (object, id) = decode_prefix::<ObjectRow>(value)?;
@@ -179,7 +210,8 @@ impl<'a> Snapshot<'a> {
     /// the feed was last emptied.
     ///
     /// Purged deletes, erased lines, and the superseded lines that `filter` selects, are returned without
-    /// their text. The caller can thus advance its cursor past them, and limit how many it skips.
+    /// their text. The caller can thus advance its cursor past them, and limit how many it skips. Long
+    /// stretches of superseded lines up to the filter's floor may be left out altogether.
     pub fn lines(
         self,
         feed: &FeedState,
@@ -188,7 +220,10 @@ impl<'a> Snapshot<'a> {
     ) -> Result<impl Iterator<Item = Result<FilteredLine<'a>>> + use<'a>> {
         let feed = *feed;
         let after = after.max(feed.horizon.emptied_at);
-        Ok(feed.lines_from(self.rows, after + 1)?.map(move |line| {
+        let mut lines = feed.lines_from(self.rows, after + 1)?;
+        let mut latest_lines = LatestLines::default();
+        let mut next_line = move || {
+            let Some(line) = lines.next() else { return Ok(None) };
             let StoredLine { lane_sequence, time, text } = line?;
             // The lookup in `SUPERSEDED` comes last, because it is the only expensive condition.
             let is_skipped = feed.horizon.drops(lane_sequence, line::is_delete(text))
@@ -197,8 +232,17 @@ impl<'a> Snapshot<'a> {
                     && (lane_sequence <= filter.floor || time < filter.history_from)
                     && self.rows.get(SUPERSEDED, &feed.line_key(lane_sequence))?.is_some())
                 || self.precedes_delete(&feed, lane_sequence, filter.deleted_floor)?;
-            Ok((lane_sequence, (!is_skipped).then_some(text)))
-        }))
+            if !is_skipped {
+                latest_lines.line_sent();
+            } else if feed.superseded > 0
+                && let Some(next) =
+                    latest_lines.line_skipped(self, &feed, lane_sequence, filter.floor)?
+            {
+                lines = feed.lines_from(self.rows, next)?;
+            }
+            Ok(Some((lane_sequence, (!is_skipped).then_some(text))))
+        };
+        Ok(iter::from_fn(move || next_line().transpose()))
     }
 
     /// Returns whether `line` is superseded, and its id's latest change is a delete up to `last`.
@@ -286,4 +330,10 @@ impl<'a> Snapshot<'a> {
         let prefix = lane.to_be_bytes();
         self.rows.ascending(PARTITION_HEADS, &prefix, &prefix)?.map(|row| decode(row?.1)).collect()
     }
+}
+
+/// Splits a Borsh string off the start of `value`, without copying it.
+fn split_string(value: &[u8]) -> Result<(&[u8], &[u8])> {
+    let (length, rest) = decode_prefix::<u32>(value)?;
+    rest.split_at_checked(length as usize).ok_or(scrollgate_store::Error::Corrupt)
 }

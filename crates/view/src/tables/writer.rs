@@ -181,7 +181,11 @@ impl ViewWriter {
     }
 
     /// Returns the feed's state, and assigns a feed number if the feed is new.
-    fn load_or_create_feed(&mut self, txn: &mut Transaction, id: &FeedId) -> Result<FeedState> {
+    pub(super) fn load_or_create_feed(
+        &mut self,
+        txn: &mut Transaction,
+        id: &FeedId,
+    ) -> Result<FeedState> {
         let mut state = self.snapshot(txn).feed_unchecked(id)?;
         if state.number == 0 {
             self.last_feed_number += 1;

@@ -207,7 +207,7 @@ impl World {
     /// Decides an inbox record in a transaction of its own. The inbox topic is not simulated.
     fn decide(&mut self, record: InboxRecord) {
         let position = InboxPosition { offset: 0, key_hash: 0 };
-        let entry = InboxEntry { position, record: Ok(record) };
+        let entry = InboxEntry { position, record: Ok(record), claim: None };
         self.commit(Tombstones::Written, |builder| builder.decide(&entry).unwrap());
     }
 

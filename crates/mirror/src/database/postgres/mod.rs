@@ -276,8 +276,14 @@ impl Database for Postgres {
         for_each_row(self.client.query_typed_raw(&sql, parameters)?, on_row)
     }
 
-    fn upsert(&mut self, table: &str, rows: &[(&str, &str)]) -> Result<()> {
+    fn upsert(
+        &mut self,
+        table: &str,
+        rows: &[(&str, &str)],
+        on_old_row: RowCallback,
+    ) -> Result<()> {
         let (ids, objects): (Vec<&str>, Vec<&str>) = rows.iter().copied().unzip();
+        self.get_rows(table, &ids, on_old_row)?;
         let (column, value, on_conflict) = match self.tenant {
             Some(_) => ("tenant,", "$3,", ON_TENANT_CONFLICT),
             None => ("", "", ON_CONFLICT),

@@ -11,15 +11,17 @@ use std::sync::Arc;
 
 use axum::{
     RequestExt,
-    extract::{MatchedPath, RawPathParams, Request, State},
-    http::{HeaderMap, header::AUTHORIZATION},
-    middleware::Next,
+    extract::{MatchedPath, RawPathParams, Request},
+    http::{self, HeaderMap, header::AUTHORIZATION},
     response::{IntoResponse, Response},
+    routing,
 };
+use futures_util::FutureExt;
 use scrollgate_control::{Key, PortalSession};
 use scrollgate_log::format::Event;
 use scrollgate_protocol::Tenant;
-use scrollgate_web::{Caller, Problem, bearer, discard_body};
+use scrollgate_web::{Caller, Next, Problem, RouteService, bearer, discard_body, middleware};
+use tower::Layer;
 
 use self::{
     policy::{Recording, Route},
@@ -30,15 +32,23 @@ use super::startup::Startup;
 /// A longer path parameter cannot be a name or an id.
 const MAX_TARGET_PART_BYTES: usize = 64;
 
-/// The state of [`guard`].
+/// The state of the middleware.
 pub struct Guard {
     startup: Arc<Startup>,
     recorder: Recorder,
 }
 
 impl Guard {
-    pub fn new(startup: &Arc<Startup>) -> Arc<Self> {
-        Arc::new(Self { startup: Arc::clone(startup), recorder: Recorder::new() })
+    pub fn layer(
+        startup: &Arc<Startup>,
+    ) -> impl Layer<routing::Route, Service: RouteService> + Clone + Send + Sync + 'static + use<>
+    {
+        let state = Arc::new(Self { startup: Arc::clone(startup), recorder: Recorder::new() });
+        middleware(move |request, next| match is_tenants_own(&request) {
+            true => next.run(request).left_future(),
+            // The box keeps this large future out of the requests of tenants.
+            false => Box::pin(guard(Arc::clone(&state), request, next)).right_future(),
+        })
     }
 
     /// Checks an operator's token, and adds the operator to the request's extensions for the handler.
@@ -88,8 +98,23 @@ impl Guard {
     }
 }
 
-/// The middleware function.
-pub async fn guard(State(guard): State<Arc<Guard>>, mut request: Request, next: Next) -> Response {
+/// Returns whether the route is not for operators, and the credential is not a portal token. Such a request
+/// has nothing to check or to record.
+fn is_tenants_own(request: &Request) -> bool {
+    let Some(pattern) = request.extensions().get::<MatchedPath>() else { return false };
+    // `mode=repair` changes which role a route needs, but never whether it needs one.
+    Route::new(request.method(), pattern.as_str(), true).needed_role().is_none()
+        && !has_portal_token(request)
+}
+
+/// Returns whether the request's credential has the form of a portal token.
+pub fn has_portal_token<B>(request: &http::Request<B>) -> bool {
+    let in_query = || query_parameter(request.uri().query()?, "access_token");
+    portal_token(request.headers(), in_query).is_some()
+}
+
+/// Runs a request that may need an operator's role or an event.
+async fn guard(guard: Arc<Guard>, mut request: Request, next: Next) -> Response {
     match guard.admit(&mut request).await {
         Ok(None) => next.run(request).await,
         Ok(Some(recorded)) => guard.recorder.run(recorded, request, next).await.into_response(),

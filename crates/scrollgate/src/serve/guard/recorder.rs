@@ -2,14 +2,14 @@
 
 use std::{num::NonZeroU32, sync::Arc, time::Duration};
 
-use axum::{extract::Request, http::StatusCode, middleware::Next, response::Response};
+use axum::{extract::Request, http::StatusCode, response::Response};
 use governor::{DefaultDirectRateLimiter, Quota};
 use moka::future::Cache;
 use scrollgate_gateway::Relayed;
 use scrollgate_log::format::Event;
 use scrollgate_protocol::{Tenant, Timestamp};
 use scrollgate_services::EventLog;
-use scrollgate_web::{Caller, Code, EventSubject, Problem, discard_body};
+use scrollgate_web::{Caller, Code, EventSubject, Next, Problem, discard_body};
 use tracing::Instrument;
 
 use super::policy::Recording;
