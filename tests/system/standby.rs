@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, fs};
 
 use reqwest::Method;
 use scrollgate_harness::{
-    Call, Kafka, Node, RawRecord, Replica, Signal, eventually, free_ports, wait_until,
+    ADMIN_TOKEN, Call, Kafka, Node, RawRecord, Replica, Signal, eventually, free_ports, wait_until,
 };
 use serde_json::{Value, json};
 
@@ -155,8 +155,10 @@ fn check_intake_without_a_copy(worker: &Node, gateway: &Node) {
     let key = gateway.new_key("abc");
     let checkpoint = gateway.feed(&key, "/users?cursor=now").expect(200).lines().remove(0);
     let repair = format!("{query}&mode=repair&since={}", checkpoint["cursor"].as_str().unwrap());
-    let repair =
-        || worker.admin(Method::POST, &format!("/ingest?{repair}")).json(&upserts(50..51, 0));
+    let repair = || {
+        let request = worker.private(Method::POST, &format!("/ingest?{repair}"));
+        request.bearer_auth(ADMIN_TOKEN).json(&upserts(50..51, 0))
+    };
     assert_eq!(repair().expect(200).json()["applied"], 1);
     gateway.admin(Method::DELETE, "/tenants/abc/feed/users").expect(202);
     worker.ingest(query, upserts(0..1, 0).to_string()).expect(200);
