@@ -140,3 +140,18 @@ tests:
         exp_samples:
           - {labels: '{instance="overdue"}', value: 1}
           - {labels: '{instance="denied"}', value: 1}
+
+  - name: a backup that is too old fires an alert only where a maximum age is set
+    interval: 1m
+    input_series:
+      - {series: 'scrollgate_backup_timestamp_seconds{namespace="old"}', values: 60x130}
+      - {series: 'scrollgate_backup_max_age_seconds{namespace="old"}', values: 1800x130}
+      - {series: 'scrollgate_backup_timestamp_seconds{namespace="recent"}', values: 0+60x130}
+      - {series: 'scrollgate_backup_max_age_seconds{namespace="recent"}', values: 1800x130}
+      - {series: 'scrollgate_backup_timestamp_seconds{namespace="unset"}', values: 0x130}
+      - {series: 'scrollgate_backup_max_age_seconds{namespace="unset"}', values: 0x130}
+    promql_expr_test:
+      - expr: count by (namespace) (ALERTS{alertname="ScrollgateBackupTooOld",alertstate="firing"})
+        eval_time: 125m
+        exp_samples:
+          - {labels: '{namespace="old"}', value: 1}

@@ -7,7 +7,7 @@ kafka:
   # The prefix of every topic name, consumer group and transactional id.
   topicPrefix: scrollgate
   # The number of lanes. Tenants are divided among the lanes and each lane has one writer, so this is the number
-  # of writers that work in parallel. The first start fixes it permanently.
+  # of writers that work in parallel. After the first start, only a move changes it. See docs/backups.md.
   lanes: 12
   tls:
     # Connects to Kafka with TLS.
@@ -226,6 +226,26 @@ scrub:
   maxAge: 25d
   resources:
     requests: {cpu: 100m, memory: 256Mi}
+
+# A CronJob that runs `scrollgate export` into an object store. See docs/backups.md.
+backup:
+  enabled: false
+  # s3://BUCKET/PATH, gs://BUCKET/PATH or az://CONTAINER/PATH. Each run adds a file, and none is removed.
+  url: ""
+  schedule: "47 2 * * *"
+  # The age of the last backup at which the alert ScrollgateBackupTooOld fires.
+  maxAge: 30h
+  # Settings of the store that are not secret, and the Secret with its credentials, as under snapshots.
+  env: {}
+  existingSecret: ""
+  # The limit on the volume that holds the file until it is uploaded. If empty, there is none.
+  scratchSize: ""
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
+
+# Keeps a new deployment from serving tenants and accepting changes until `scrollgate import` is complete. Its pods
+# are not ready until then, so install it without --wait. See docs/backups.md.
+awaitImport: false
 
 # How long a Deployment's rollout waits for a new pod to rebuild its cache. No probe kills the pod in that time.
 progressDeadlineSeconds: 7200

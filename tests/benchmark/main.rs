@@ -23,6 +23,7 @@
 //! | `postgres` | [`postgres_source`] | the PostgreSQL source's snapshot and stream, against Debezium |
 //! | `python` | [`python_client`] | a verified bootstrap with the Python package, against only parsing |
 //! | `typescript` | [`typescript_client`] | the same with the npm package |
+//! | `move` | [`moves`] | the pause in writes during a move to another number of lanes |
 //! | `large` | [`scale`] | loading and reading 10 million objects |
 //! | `snapshots` | [`snapshots`] | cold starts from snapshots, against cold starts from Kafka |
 //!
@@ -41,6 +42,7 @@ mod deployment;
 mod http;
 mod measure;
 mod mirror;
+mod moves;
 mod peers;
 mod postgres_source;
 mod postgres_table;
@@ -61,7 +63,7 @@ use scrollgate_harness::Broker;
 /// Runs one part on the shared broker, and prints its results.
 type Part = fn(&Broker);
 
-const PARTS: [(&str, Part); 18] = [
+const PARTS: [(&str, Part); 19] = [
     ("reads", reads::pages_and_polls),
     ("accounts", reads::accounts),
     ("consumers", consumers::run),
@@ -78,6 +80,7 @@ const PARTS: [(&str, Part); 18] = [
     ("postgres", postgres_source::run),
     ("python", python_client::run),
     ("typescript", typescript_client::run),
+    ("move", moves::run),
     ("large", scale::large),
     ("snapshots", snapshots::run),
 ];

@@ -3,29 +3,54 @@
 //! Each fault's function returns when the fault has ended, for example when the killed process has
 //! been started again. It does not help scrollgate to recover, because that is what is tested.
 
-use std::{sync::atomic::Ordering::SeqCst, thread::sleep, time::Duration};
+mod machines;
+pub mod restore;
 
-use rand::{RngExt, rngs::StdRng, seq::IndexedRandom};
+use std::{
+    sync::atomic::Ordering::SeqCst,
+    thread::sleep,
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+use rand::{
+    RngExt,
+    rngs::StdRng,
+    seq::{IndexedRandom, SliceRandom},
+};
+use reqwest::Method;
 use scrollgate_harness::{
-    NetworkFault,
+    Call, NetworkFault, Release,
     Signal::{SIGCONT, SIGKILL, SIGSTOP, SIGTERM},
     eventually, wait_until,
 };
 
-use crate::deployment::{BROKERS, Cluster, Deployment, LANES, Server, SupervisedProcess};
-use FaultKind::{Broker, Exclusive, KafkaNode, Process};
+use crate::{
+    clients::{
+        Consumers, MIRROR, POSTGRES_MIRROR, PYTHON_CLIENT, RELAY, RunFlags, TYPESCRIPT_CLIENT,
+    },
+    deployment::{BROKERS, Cluster, Deployment, LANES, Server, SupervisedProcess, Topology},
+    sources::Sources,
+};
+use FaultKind::{Broker, Exclusive, External, KafkaNode, Process, Restore, Upgrade};
 
 /// What a fault affects. This determines where a generated plan may use the fault.
 #[derive(Clone, Copy, PartialEq)]
 pub enum FaultKind {
-    /// Affects one scrollgate process, and is used on both Kafka and the embedded log.
+    /// Affects one scrollgate node, and is used on both Kafka and the embedded log.
     Process,
     /// Affects one scrollgate node, and is used only on Kafka.
     KafkaNode,
     /// Affects the brokers. It is never paired with another broker fault.
     Broker,
-    /// Is used only on Kafka, and is never paired with another fault.
+    /// Is used only on Kafka, and is never paired with another fault of the nodes or the brokers.
     Exclusive,
+    /// Affects PostgreSQL or a tenant's program, and accompanies the other kinds.
+    External,
+    /// Is used on both logs, and always alone.
+    Restore,
+    /// Needs a deployment that the first release has created.
+    Upgrade,
 }
 
 /// One entry of [`FAULTS`].
@@ -47,16 +72,19 @@ const fn fault(name: &'static str, kind: FaultKind, inject: fn(&mut Injector)) -
 pub const FAULTS: &[Fault] = &[
     fault("kill -9 of a worker", Process, |it| it.kill(&it.worker().process, 9.0)),
     fault("kill -9 of a gateway", KafkaNode, |it| it.kill(&it.gateway().process, 5.0)),
-    fault("kill -9 of the mirror", Process, |it| it.kill(it.mirror, 1.0)),
     fault("frozen worker", KafkaNode, |it| it.freeze(it.worker(), 5.0)),
     fault("frozen gateway", KafkaNode, |it| it.freeze(it.gateway(), 9.0)),
     fault("worker that wakes after its lanes moved", Exclusive, |it| it.freeze_until_takeover()),
     fault("transaction that begins after its lane moved", Exclusive, |it| {
         it.hold_transactions_until_takeover()
     }),
-    fault("wiped cache", KafkaNode, |it| it.random_server().restart_without_view()),
-    fault("corrupted cache", KafkaNode, |it| it.corrupt_view()),
+    fault("wiped cache", Process, |it| it.random_server().restart_without_view()),
+    fault("corrupted cache", Process, |it| it.corrupt_view()),
     fault("full disk", Process, |it| it.fill_disk()),
+    fault("power failure", Process, |it| it.cut_power()),
+    fault("clock jump", Process, |it| it.shift_clock()),
+    fault("damaged snapshot", Process, |it| it.damage_snapshots()),
+    fault("restored log", Restore, |it| it.restore_log()),
     fault("cut connections", KafkaNode, |it| it.disrupt_network(NetworkFault::Cut, 9.0)),
     fault("stalled connections", KafkaNode, |it| it.disrupt_network(NetworkFault::Stall, 9.0)),
     fault("delayed connections", KafkaNode, |it| it.disrupt_network(NetworkFault::Delay, 5.0)),
@@ -66,6 +94,8 @@ pub const FAULTS: &[Fault] = &[
     fault("lost markers", Broker, |it| it.lose_transaction_markers()),
     fault("kill -9 of a leader", Broker, |it| it.kill_broker(BrokerRole::Leader)),
     fault("kill -9 of a coordinator", Broker, |it| it.kill_broker(BrokerRole::Coordinator)),
+    fault("lost disk of a broker", Broker, |it| it.wipe_broker_disk()),
+    fault("full disk of a broker", Broker, |it| it.fill_broker_disk()),
     // `Episode::has_stale_leader` recognises the next two faults by the end of their names.
     fault("leader that wakes deposed", Broker, |it| it.freeze_until_replaced(BrokerRole::Leader)),
     fault("coordinator that wakes deposed", Broker, |it| {
@@ -77,7 +107,23 @@ pub const FAULTS: &[Fault] = &[
     fault("all brokers and servers down", Exclusive, |it| {
         it.kill_all_brokers_and(&Vec::from_iter(it.deployment.servers()), 1.0)
     }),
+    fault("rolling upgrade", Upgrade, |it| it.roll_out(Release::Current)),
+    fault("rolling rollback", Upgrade, |it| it.roll_out(Release::First)),
+    fault("raised format level", Upgrade, |it| {
+        it.gateway().private_request(Method::POST, "/admin/upgrade").expect(200);
+    }),
+    fault("crash of PostgreSQL", External, |it| it.crash_postgres()),
+    fault("failover of PostgreSQL", External, |it| it.fail_postgres_over()),
+    fault("kill -9 of the mirror", External, |it| it.kill_consumer(MIRROR)),
+    fault("kill -9 of the PostgreSQL mirror", External, |it| it.kill_consumer(POSTGRES_MIRROR)),
+    fault("kill -9 of the relay", External, |it| it.kill_consumer(RELAY)),
+    fault("kill -9 of the Python client", External, |it| it.kill_consumer(PYTHON_CLIENT)),
+    fault("kill -9 of the TypeScript client", External, |it| it.kill_consumer(TYPESCRIPT_CLIENT)),
 ];
+
+/// The longest time, in seconds, that a fault is kept in place on the embedded log. A single process has
+/// no peer whose timeout a longer fault could reach.
+const MAX_EMBEDDED_SECONDS: f64 = 1.0;
 
 /// Selects the broker that a fault is injected into.
 enum BrokerRole {
@@ -87,10 +133,23 @@ enum BrokerRole {
     Coordinator,
 }
 
+/// Restarts the server with SIGTERM, and keeps clients away from it until it is ready.
+fn restart_gracefully(server: &Server) {
+    server.process.stop(SIGTERM);
+    server.is_out_of_rotation.store(true, SeqCst);
+    server.process.start_again();
+    server.wait_until_ready();
+    server.is_out_of_rotation.store(false, SeqCst);
+}
+
 /// Injects one fault into a deployment.
 pub struct Injector<'a> {
     pub deployment: &'a Deployment,
-    pub mirror: &'a SupervisedProcess,
+    pub consumers: &'a Consumers<'a>,
+    pub sources: Option<&'a Sources>,
+    pub flags: &'a RunFlags,
+    /// The cursors from the changes that restores have lost, which must never work again.
+    pub lost_positions: &'a Mutex<Vec<restore::Position>>,
     /// The index, 0 or 1, of the worker and the gateway to act on. The two faults of a pair have
     /// different targets, so they never act on the same server.
     pub target: usize,
@@ -106,13 +165,20 @@ impl<'a> Injector<'a> {
         &self.deployment.gateways[self.target % self.deployment.gateways.len()]
     }
 
+    fn sources(&self) -> &'a Sources {
+        self.sources.expect("this fault needs CAMPAIGN_WORKLOADS=all")
+    }
+
     /// Returns either the target worker or the target gateway.
     fn random_server(&mut self) -> &'a Server {
         if self.random.random() { self.worker() } else { self.gateway() }
     }
 
     /// Sleeps for a random time between 10% and 100% of `max_seconds`.
-    fn sleep_up_to(&mut self, max_seconds: f64) {
+    fn sleep_up_to(&mut self, mut max_seconds: f64) {
+        if self.deployment.topology == Topology::Embedded {
+            max_seconds = max_seconds.min(MAX_EMBEDDED_SECONDS);
+        }
         sleep(Duration::from_secs_f64(self.random.random_range(0.1..1.0) * max_seconds));
     }
 
@@ -121,6 +187,11 @@ impl<'a> Injector<'a> {
         process.stop(SIGKILL);
         self.sleep_up_to(max_seconds);
         process.start_again();
+    }
+
+    fn kill_consumer(&mut self, name: &str) {
+        let consumers = self.consumers;
+        self.kill(consumers.process(name), 1.0);
     }
 
     /// Suspends the server's process for up to `max_seconds`.
@@ -173,7 +244,8 @@ impl<'a> Injector<'a> {
         server.disk.keep_full_during(|| {
             // A view that has enough free pages does not grow, so the server may not notice the
             // full disk. In that case, delete the view so that the server has to write a new one.
-            sleep(Duration::from_secs(3));
+            let deadline = Instant::now() + Duration::from_secs(3);
+            wait_until("an exit or the deadline", || has_exited() || Instant::now() > deadline);
             if !has_exited() {
                 server.restart_without_view();
             }
@@ -266,12 +338,17 @@ impl<'a> Injector<'a> {
 
     /// Gracefully restarts each server, and waits until it is ready before stopping the next.
     fn restart_servers_in_turn(&mut self) {
-        for server in self.deployment.servers() {
-            server.process.stop(SIGTERM);
-            server.is_out_of_rotation.store(true, SeqCst);
-            server.process.start_again();
-            server.wait_until_ready();
-            server.is_out_of_rotation.store(false, SeqCst);
+        self.deployment.servers().for_each(restart_gracefully);
+    }
+
+    /// Does the same with another release, in a random order, so that any mix of releases can occur.
+    fn roll_out(&mut self, release: Release) {
+        let mut servers = Vec::from_iter(self.deployment.servers());
+        servers.shuffle(&mut self.random);
+        for server in servers {
+            server.select(release);
+            restart_gracefully(server);
+            self.sleep_up_to(3.0);
         }
     }
 
@@ -289,6 +366,10 @@ impl<'a> Injector<'a> {
     /// and then the brokers.
     fn kill_all_brokers_and(&mut self, servers: &[&Server], max_seconds: f64) {
         let brokers = &self.deployment.cluster().brokers;
+        // This fault can leave a source's transaction hanging.
+        if let Some(sources) = self.sources {
+            sources.expect_replays();
+        }
         brokers.kill();
         for server in servers {
             server.process.stop(SIGKILL);

@@ -93,9 +93,19 @@ pub struct ReadSession {
     pub responses: Vec<ReadResponse>,
 }
 
-/// The contents of the mirror's database at one moment. For each collection, it maps the id of each
+/// The contents of a mirror's database, or of a library's replica, at one moment.
+/// For each collection, it maps the id of each
 /// live object to the object's JSON text.
 pub type MirrorSnapshot = [BTreeMap<String, String>; 2];
+
+/// One request that a relay sent to its handler.
+#[derive(Clone, PartialEq)]
+pub struct RelayEvent {
+    /// The `webhook-id` header.
+    pub id: String,
+    pub object_id: String,
+    pub body: Value,
+}
 
 /// Everything that one tenant's clients sent and received.
 #[derive(Clone, Default)]
@@ -104,14 +114,17 @@ pub struct TenantHistory {
     /// The write requests, by request number. Each change carries that number in `meta.request`.
     pub requests: BTreeMap<u64, WriteRequest>,
     pub sessions: Vec<ReadSession>,
-    /// One snapshot after each episode, and more at the end. Only one tenant has a mirror.
+    /// One snapshot after each episode, and more at the end. Not every tenant has a copy.
     pub mirror_snapshots: Vec<MirrorSnapshot>,
+    /// Empty unless the tenant has a relay.
+    pub relay_events: Vec<RelayEvent>,
+    pub relay_restarts: usize,
     /// All lines of the ledger, read at the very end of the run. Unless recovery failed, they come
     /// from a gateway that has just rebuilt its view from the log.
     pub final_ledger: String,
 }
 
-/// One fault, or two faults at once, and the recovery that followed.
+/// One fault, or several at once, and the recovery that followed.
 #[derive(Clone)]
 pub struct Episode {
     /// The names of the faults.
@@ -144,4 +157,6 @@ pub struct History {
     /// The findings that were noticed during the run, without the checker: for example a crash, a
     /// failure to recover, or an HTTP status that no fault can explain.
     pub incidents: Vec<String>,
+    /// The number of rows that were changed in the systems behind the sources.
+    pub upstream_changes: usize,
 }

@@ -5,17 +5,20 @@
 //! # One run
 //!
 //! 1. [`deployment`] starts the processes: either three brokers, two workers and two gateways, or
-//!    one node on the embedded log. A supervisor thread restarts any node or mirror that exits.
-//! 2. [`clients`] starts the writer and reader threads of eight tenants, and one
-//!    `scrollgate mirror`. The clients record their requests and responses in a [`History`].
+//!    one node on the embedded log. A supervisor thread restarts any node or consumer that exits.
+//! 2. [`clients`] starts the writer and reader threads of eight tenants, and their mirrors, relay
+//!    and libraries. The clients record their requests and responses in a [`History`]. [`sources`]
+//!    adds the workloads that are compared with a provider's database instead of the model.
 //! 3. [`run`] works through a [`Plan`], which is a list of *episodes*. An episode injects one of
-//!    the [`faults`], or two at once, and then waits for the deployment to recover.
+//!    the [`faults`], or several at once, and then waits for the deployment to recover.
 //! 4. [`check`] replays the recorded requests against a model of the protocol, and compares every
 //!    response with the model. Each violation is a *finding*, and any finding fails the test.
 //! 5. [`report`] prints the totals and the recovery times.
 //!
-//! [`tampering`] tests the checker by editing a history that has passed. The `sabotage` script in
-//! this directory tests the whole campaign by breaking the product's source code.
+//! The full campaign has many runs. [`plans`] derives them from seeds, and [`totals`] adds them up.
+//!
+//! [`tampering`] tests the checker by editing a history that has passed. [`planted_bugs`] tests the
+//! whole campaign by switching on a bug in the product.
 //!
 //! # Invariants
 //!
@@ -29,29 +32,24 @@ mod clients;
 mod deployment;
 mod faults;
 mod history;
+mod plans;
+mod planted_bugs;
 mod report;
 mod run;
+mod sources;
 mod tampering;
+mod totals;
 
-use std::{env, iter};
+use std::env;
 
 use parking_lot::Mutex;
-use rand::{
-    SeedableRng,
-    rngs::StdRng,
-    seq::{IndexedRandom, SliceRandom},
-};
 
-use deployment::Topology;
-use faults::{FAULTS, Fault, FaultKind, ROLLING_RESTART};
+use deployment::{Profile, Topology};
+use faults::{FAULTS, Fault, ROLLING_RESTART};
 use history::History;
 use report::Report;
-use run::Plan;
-
-/// The number of episodes with two faults in a full plan on Kafka.
-const PAIRS: usize = 14;
-/// How many times a full plan on the embedded log injects each fault that applies there.
-const EMBEDDED_REPEATS: usize = 8;
+use run::{Plan, Setup};
+use totals::SavedReports;
 
 fn fault_named(name: &str) -> &'static Fault {
     let fault = FAULTS.iter().find(|fault| fault.name == name);
@@ -59,45 +57,28 @@ fn fault_named(name: &str) -> &'static Fault {
 }
 
 /// Parses a plan such as `slow commits, frozen worker + wiped cache`. Commas separate the
-/// episodes, and a plus sign joins two faults that are injected together.
+/// episodes, and a plus sign joins faults that are injected together.
 fn parse_plan(text: &str) -> Plan {
     let parse_episode =
         |episode: &str| episode.split('+').map(str::trim).map(fault_named).collect();
     text.split(',').map(parse_episode).collect()
 }
 
-/// Returns the plan of a long run. On Kafka, that is every fault alone and [`PAIRS`] random pairs,
-/// in random order. On the embedded log, it repeats the faults that need no Kafka.
-fn full_plan(topology: Topology, random: &mut StdRng) -> Plan {
-    let faults_of = |kinds: &[FaultKind]| {
-        Vec::from_iter(FAULTS.iter().filter(|fault| kinds.contains(&fault.kind)))
-    };
-    if topology == Topology::Embedded {
-        let faults = faults_of(&[FaultKind::Process]).repeat(EMBEDDED_REPEATS);
-        return faults.into_iter().map(|fault| vec![fault]).collect();
-    }
-    // Only the first fault of a pair may be a broker fault, so a pair never stops two brokers.
-    let first = faults_of(&[FaultKind::Process, FaultKind::KafkaNode, FaultKind::Broker]);
-    let second = faults_of(&[FaultKind::Process, FaultKind::KafkaNode]);
-    let random_pair = || [&first, &second].map(|faults| *faults.choose(random).unwrap());
-    let pairs = iter::repeat_with(random_pair)
-        .filter(|[one, other]| one.name != other.name)
-        .take(PAIRS)
-        .map(Vec::from);
-    let mut plan: Plan = FAULTS.iter().map(|fault| vec![fault]).chain(pairs).collect();
-    plan.shuffle(random);
-    plan
+/// Calls [`run_and_check_with`] for [`Profile::Core`] and a light load.
+fn run_and_check(topology: Topology, seed: u64, plan: &Plan, report: &mut Report) -> History {
+    let setup = Setup { topology, profile: Profile::Core, changes_per_episode: 0 };
+    run_and_check_with(setup, seed, plan, report)
 }
 
 /// Runs the plan, checks its history, and prints the updated report. Panics on any finding.
-fn run_and_check(topology: Topology, seed: u64, plan: &Plan, report: &mut Report) -> History {
+fn run_and_check_with(setup: Setup, seed: u64, plan: &Plan, report: &mut Report) -> History {
     // Each run needs the whole machine, so the tests in this file must not run in parallel.
     static ONE_RUN_AT_A_TIME: Mutex<()> = Mutex::new(());
     let _guard = ONE_RUN_AT_A_TIME.lock();
-    println!("{topology:?}, seed {seed}");
-    let history = run::run(topology, seed, plan);
+    println!("{setup:?}, seed {seed}");
+    let history = run::run(setup, seed, plan);
     let result = check::check(&history);
-    report.add(topology, &history, &result);
+    report.add(setup.topology, &history, &result);
     println!("{report}");
     let findings = result.findings.join("\n");
     let logs = deployment::log_directory();
@@ -110,23 +91,28 @@ fn run_and_check(topology: Topology, seed: u64, plan: &Plan, report: &mut Report
 }
 
 #[test]
-#[ignore = "needs user namespaces; use tests/run"]
+#[ignore = "needs PostgreSQL, Python, Node and user namespaces; use tests/run"]
 fn the_embedded_log_passes_and_a_tampered_history_does_not() {
-    let plan = parse_plan("kill -9 of a worker, full disk, kill -9 of the mirror");
-    let history = run_and_check(Topology::Embedded, 1, &plan, &mut Report::default());
+    let plan = parse_plan(
+        "kill -9 of a worker + failover of PostgreSQL, full disk + kill -9 of the relay,
+         power failure + kill -9 of the mirror, clock jump + kill -9 of the Python client,
+         restored log, damaged snapshot + kill -9 of the TypeScript client",
+    );
+    let setup =
+        Setup { topology: Topology::Embedded, profile: Profile::All, changes_per_episode: 0 };
+    let history = run_and_check_with(setup, 1, &plan, &mut Report::default());
     tampering::assert_each_is_detected(&history);
 }
 
-/// Runs a short plan by default. Two environment variables select something else:
+/// Runs a short plan by default. Environment variables select something else:
 ///
-/// - `CAMPAIGN_SEEDS`, a list such as `1,2,3`, runs a [`full_plan`] for each seed. The seed also
-///   selects the topology.
-/// - `CAMPAIGN_PLAN` replaces the short plan, in the syntax of [`parse_plan`]. It is ignored if
-///   `CAMPAIGN_SEEDS` is set.
+/// - `CAMPAIGN_SEEDS`, a list such as `1,2,3`, runs the [`plans::runs`] of each seed, and prints the
+///   totals of all saved runs. The list may be empty. The other variables are then ignored.
+/// - `CAMPAIGN_PLAN` replaces the short plan, in the syntax of [`parse_plan`].
+/// - `CAMPAIGN_WORKLOADS`, which is `all` or `upgrade`, gives that plan another [`Profile`].
 #[test]
 #[ignore = "needs Java, Maven and user namespaces; use tests/run"]
 fn three_brokers_pass() {
-    let mut report = Report::default();
     let Ok(seeds) = env::var("CAMPAIGN_SEEDS") else {
         let short_plan = format!(
             "{ROLLING_RESTART}, transaction that begins after its lane moved, slow commits,
@@ -135,16 +121,24 @@ fn three_brokers_pass() {
              leader that wakes deposed + kill -9 of a gateway"
         );
         let plan = parse_plan(&env::var("CAMPAIGN_PLAN").unwrap_or(short_plan));
-        run_and_check(Topology::Replicas, 1, &plan, &mut report);
+        let profile = match env::var("CAMPAIGN_WORKLOADS").as_deref() {
+            Err(_) => Profile::Core,
+            Ok("all") => Profile::All,
+            Ok("upgrade") => Profile::Upgrade,
+            Ok(other) => panic!("CAMPAIGN_WORKLOADS must be `all` or `upgrade`, not {other:?}"),
+        };
+        let setup = Setup { topology: Topology::Replicas, profile, changes_per_episode: 0 };
+        run_and_check_with(setup, 1, &plan, &mut Report::default());
         return;
     };
-    for seed in seeds.split(',').map(|seed| seed.parse().unwrap()) {
-        let topology = match seed % 5 {
-            0 => Topology::Embedded,
-            1 | 3 => Topology::Replicas,
-            _ => Topology::Shards,
-        };
-        let plan = full_plan(topology, &mut StdRng::seed_from_u64(seed));
-        run_and_check(topology, seed, &plan, &mut report);
+    let saved = SavedReports::open();
+    for seed in seeds.split_terminator(',') {
+        let seed: u64 = seed.parse().expect("CAMPAIGN_SEEDS is a list of numbers");
+        for (index, run) in plans::runs(seed).iter().enumerate() {
+            saved.replace(&format!("seed-{seed}-run-{index}"), |report| {
+                run_and_check_with(run.setup, run.seed, &run.plan, report);
+            });
+        }
     }
+    saved.print_totals();
 }

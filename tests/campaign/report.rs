@@ -2,27 +2,34 @@
 
 use std::{collections::BTreeMap, fmt, time::Duration};
 
+use serde::{Deserialize, Serialize};
+
 use crate::{
     check::CheckResult,
     deployment::Topology,
+    fault_named,
+    faults::FaultKind,
     history::{Episode, History, TenantHistory, WriteResult},
 };
 
 /// The figures of all runs so far. It is displayed as a Markdown table, followed by the totals.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Report {
-    faults: usize,
+    /// How often each fault has been injected, alone or with others.
+    faults: BTreeMap<String, usize>,
+    upstream_changes: usize,
     acknowledged_changes: usize,
     unknown_requests: usize,
     lines: usize,
     checkpoints: usize,
     old_checkpoints: usize,
-    /// The rows of the table. Each fault has its own row, and all pairs of faults share one.
+    /// The rows of the table. Each fault has its own row, and all pairs of faults share one. An
+    /// external fault counts as an episode's fault only if there is no other.
     rows: BTreeMap<String, Row>,
 }
 
 /// The times of one kind of episode, with one entry for each episode of that kind.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 struct Row {
     write_pauses: Vec<Duration>,
     recoveries: Vec<Duration>,
@@ -48,6 +55,10 @@ fn longest_write_pause(history: &History, episode: &Episode) -> Duration {
     busy.filter_map(longest_pause).max().unwrap_or_default()
 }
 
+fn is_external(name: &str) -> bool {
+    fault_named(name).kind == FaultKind::External
+}
+
 /// Formats durations as `median (maximum)`, in seconds.
 fn median_and_maximum(durations: &[Duration]) -> String {
     let mut seconds: Vec<_> = durations.iter().map(Duration::as_secs_f64).collect();
@@ -67,7 +78,11 @@ impl Report {
             }
         }
         for episode in &history.episodes {
-            let label = match episode.faults[..] {
+            let mut faults = episode.faults.clone();
+            if !faults.iter().all(|name| is_external(name)) {
+                faults.retain(|name| !is_external(name));
+            }
+            let label = match faults[..] {
                 [fault] if topology == Topology::Embedded => format!("embedded: {fault}"),
                 [fault] => fault.into(),
                 _ => "two faults at once".into(),
@@ -75,11 +90,32 @@ impl Report {
             let row = self.rows.entry(label).or_default();
             row.write_pauses.push(longest_write_pause(history, episode));
             row.recoveries.push(episode.recovery);
-            self.faults += episode.faults.len();
+            for name in &episode.faults {
+                *self.faults.entry(name.to_string()).or_default() += 1;
+            }
         }
+        self.upstream_changes += history.upstream_changes;
         self.lines += result.lines;
         self.checkpoints += result.checkpoints;
         self.old_checkpoints += result.old_checkpoints;
+    }
+
+    /// Adds the figures of another report.
+    pub fn merge(&mut self, other: Self) {
+        for (name, count) in other.faults {
+            *self.faults.entry(name).or_default() += count;
+        }
+        for (label, Row { write_pauses, recoveries }) in other.rows {
+            let row = self.rows.entry(label).or_default();
+            row.write_pauses.extend(write_pauses);
+            row.recoveries.extend(recoveries);
+        }
+        self.upstream_changes += other.upstream_changes;
+        self.acknowledged_changes += other.acknowledged_changes;
+        self.unknown_requests += other.unknown_requests;
+        self.lines += other.lines;
+        self.checkpoints += other.checkpoints;
+        self.old_checkpoints += other.old_checkpoints;
     }
 }
 
@@ -91,10 +127,17 @@ impl fmt::Display for Report {
             let recovery = median_and_maximum(&row.recoveries);
             writeln!(f, "| {label} | {} | {pause} | {recovery} |", row.recoveries.len())?;
         }
+        let mut external: usize = 0;
+        for (name, count) in self.faults.iter().filter(|(name, _)| is_external(name)) {
+            writeln!(f, "{name}: {count} times")?;
+            external += count;
+        }
+        let faults: usize = self.faults.values().sum();
+        writeln!(f, "{faults} faults, of which {external} hit PostgreSQL or a tenant's program")?;
         writeln!(
             f,
-            "{} faults, {} acknowledged changes, {} requests without an answer",
-            self.faults, self.acknowledged_changes, self.unknown_requests
+            "{} acknowledged changes, {} requests without an answer, {} further changes in upstreams",
+            self.acknowledged_changes, self.unknown_requests, self.upstream_changes
         )?;
         writeln!(
             f,

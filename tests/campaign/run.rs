@@ -3,23 +3,35 @@
 
 use std::{
     fs,
+    process::Command,
     sync::atomic::{AtomicBool, Ordering::SeqCst},
     thread::{self, sleep},
     time::{Duration, Instant},
 };
 
+use parking_lot::Mutex;
 use rand::{RngExt, SeedableRng, rngs::StdRng};
-use scrollgate_harness::TEST_TIMEOUT;
+use scrollgate_harness::{Signal, TEST_TIMEOUT};
 
 use crate::{
-    clients::{Mirror, RunFlags, Tenant, Workload},
-    deployment::{self, Deployment, Server, Topology},
-    faults::{Fault, Injector, ROLLING_RESTART},
+    clients::{Consumers, RunFlags, Tenant, Workload},
+    deployment::{self, Cluster, Deployment, Profile, Server, Topology},
+    faults::{Fault, Injector, ROLLING_RESTART, restore},
     history::{Episode, History},
+    sources::Sources,
 };
 
-/// The episodes of a run, in order. Each is a list of one or two faults to inject together.
+/// The episodes of a run, in order. Each is a list of faults to inject together.
 pub type Plan = Vec<Vec<&'static Fault>>;
+
+/// The deployment and the load of a run.
+#[derive(Debug, Clone, Copy)]
+pub struct Setup {
+    pub topology: Topology,
+    pub profile: Profile,
+    /// An episode does not end until the run has this many acknowledged changes for each episode so far.
+    pub changes_per_episode: usize,
+}
 
 /// Keeps the output short when one problem makes many of a tenant's requests fail.
 const MAX_INCIDENTS_PER_TENANT: usize = 3;
@@ -28,7 +40,11 @@ const MAX_INCIDENTS_PER_TENANT: usize = 3;
 struct PlanRunner<'a> {
     deployment: &'a Deployment,
     tenants: &'a [Tenant],
-    mirror: &'a Mirror<'a>,
+    consumers: &'a Consumers<'a>,
+    sources: Option<&'a Sources>,
+    flags: &'a RunFlags,
+    changes_per_episode: usize,
+    lost_positions: Mutex<Vec<restore::Position>>,
     random: StdRng,
     /// The episodes that have run so far.
     episodes: Vec<Episode>,
@@ -58,7 +74,7 @@ impl Drop for FlagGuard<'_> {
 fn wait_for_all(pending: impl Fn() -> Option<String>) -> Result<Duration, String> {
     let started = Instant::now();
     while let Some(what) = pending() {
-        if started.elapsed() > TEST_TIMEOUT {
+        if started.elapsed() > crate::planted_bugs::shortened(TEST_TIMEOUT) {
             return Err(format!("recovery: gave up waiting for {what}"));
         }
         sleep(Duration::from_millis(100));
@@ -72,16 +88,35 @@ fn wait_for(what: &str, is_done: impl Fn() -> bool) -> Result<Duration, String> 
 }
 
 /// Runs the plan against a new deployment, and returns the history for the checker.
-pub fn run(topology: Topology, seed: u64, plan: &Plan) -> History {
+pub fn run(setup: Setup, seed: u64, plan: &Plan) -> History {
+    let Setup { topology, profile, changes_per_episode } = setup;
     let _ = fs::remove_dir_all(deployment::log_directory());
-    let deployment = &Deployment::start(topology);
-    let tenants = &Tenant::create_all(deployment);
-    let mirror = &Mirror::start(&tenants[0], deployment);
-    let processes = || deployment.servers().map(|server| &server.process).chain([&mirror.process]);
-    let random = StdRng::seed_from_u64(seed);
-    let mut runner = PlanRunner { deployment, tenants, mirror, random, episodes: Vec::new() };
-
+    let cluster = (topology != Topology::Embedded).then(Cluster::start);
+    let kafka = cluster.as_ref().map(|cluster| &cluster.kafka);
+    let sources = (profile == Profile::All).then(|| Sources::start(kafka));
+    let sources = sources.as_ref();
+    let deployment = &Deployment::start(topology, profile, cluster, &|serve: &mut Command| {
+        if let Some(sources) = sources {
+            sources.configure(serve);
+        }
+    });
+    let tenants = &Tenant::create_all(deployment, profile);
+    let consumers = &Consumers::start(tenants, deployment, sources.map(|it| &it.postgres));
+    let processes =
+        || deployment.servers().map(|server| &server.process).chain(consumers.processes());
     let flags = &RunFlags::default();
+    let mut runner = PlanRunner {
+        deployment,
+        tenants,
+        consumers,
+        sources,
+        flags,
+        changes_per_episode,
+        lost_positions: Mutex::default(),
+        random: StdRng::seed_from_u64(seed),
+        episodes: Vec::new(),
+    };
+
     let outcome = thread::scope(|scope| {
         let _writing = FlagGuard::set(&flags.writing);
         let reading = FlagGuard::set(&flags.reading);
@@ -97,6 +132,9 @@ pub fn run(topology: Topology, seed: u64, plan: &Plan) -> History {
         for tenant in tenants {
             Workload { tenant, deployment, flags, scope }.start(runner.random.random());
         }
+        if let Some(sources) = sources {
+            sources.spawn(scope, deployment, &flags.reading, runner.random.random());
+        }
         let outcome = runner.run_plan(plan);
         if outcome.is_err() {
             deployment.save_diagnostics();
@@ -111,11 +149,19 @@ pub fn run(topology: Topology, seed: u64, plan: &Plan) -> History {
     let mut history = History {
         incidents: runner.rolling_restart_findings(),
         episodes: runner.episodes,
+        upstream_changes: sources.map_or(0, |sources| sources.changes.load(SeqCst)),
         ..History::default()
     };
-    if let Err(finding) = outcome.and_then(|()| prepare_final_reads(deployment)) {
-        history.incidents.push(finding);
+    match outcome.and_then(|()| prepare_final_reads(deployment)) {
+        Ok(()) => {
+            history.incidents.extend(restore::unexpired(&runner.lost_positions.lock(), deployment));
+            history.incidents.extend(sources.and_then(|it| it.verify_history(deployment).err()));
+        }
+        Err(finding) => history.incidents.push(finding),
     }
+    history.incidents.extend(sources.into_iter().flat_map(Sources::findings));
+    history.incidents.dedup();
+    consumers.record_events();
     for tenant in tenants {
         let (tenant_history, incidents) = tenant.finish(deployment);
         history.tenants.push(tenant_history);
@@ -126,13 +172,20 @@ pub fn run(topology: Topology, seed: u64, plan: &Plan) -> History {
 }
 
 /// Restarts every gateway without its view, once the log has been compacted. The final reads then
-/// show what the log itself holds, rather than what a gateway had cached.
+/// show what the log itself holds, rather than what a cache or a snapshot had.
 fn prepare_final_reads(deployment: &Deployment) -> Result<(), String> {
     // Leave time for the workers to decide the requests that were only accepted.
     sleep(Duration::from_secs(2));
     wait_for("log compaction", || deployment.has_compacted())?;
     for gateway in &deployment.gateways {
-        gateway.restart_without_view();
+        gateway.process.stop(Signal::SIGKILL);
+        gateway.disk.delete_view();
+    }
+    if let Some(store) = &deployment.snapshots {
+        store.remove_manifests();
+    }
+    for gateway in &deployment.gateways {
+        gateway.process.start_again();
     }
     wait_for("a cold start", || deployment.servers().all(Server::is_ready))?;
     Ok(())
@@ -142,7 +195,9 @@ impl PlanRunner<'_> {
     /// Runs the episodes in order. Stops with a finding if the deployment does not recover.
     fn run_plan(&mut self, plan: &Plan) -> Result<(), String> {
         self.wait_for_recovery()?;
+        self.verify_sources()?;
         for faults in plan {
+            self.flags.quota.fetch_add(self.changes_per_episode, SeqCst);
             let names: Vec<_> = faults.iter().map(|fault| fault.name).collect();
             let began_at = Instant::now();
             self.inject(faults);
@@ -152,12 +207,19 @@ impl PlanRunner<'_> {
             println!("{:>5.1?} {recovery:>5.1?} {}", ended_at - began_at, names.join(" + "));
             self.episodes.push(Episode { faults: names, began_at, ended_at, recovery });
             recovered?;
+            self.verify_sources()?;
             wait_for("the brokers to be in sync", || self.deployment.brokers_are_in_sync())?;
+            wait_for("the episode's changes", || self.flags.has_met_quota())?;
+            for process in self.consumers.processes() {
+                process.forbid_failures();
+            }
         }
-        // The mirror follows the first tenant, and must reach a request sent after the last fault.
-        let target = self.tenants[0].next_request_number();
-        wait_for("the mirror to catch up", || self.mirror.record_snapshot() >= Some(target))?;
+        wait_for_all(self.consumers.lagging())?;
         Ok(())
+    }
+
+    fn verify_sources(&self) -> Result<(), String> {
+        self.sources.map_or(Ok(()), |sources| sources.verify(self.deployment))
     }
 
     /// Injects the faults of one episode, each on its own thread and after a random delay of up to
@@ -165,18 +227,24 @@ impl PlanRunner<'_> {
     fn inject(&mut self, faults: &[&Fault]) {
         let first_target = self.random.random_range(0..2);
         thread::scope(|scope| {
-            for (fault, target) in faults.iter().zip([first_target, 1 - first_target]) {
+            for (fault, target) in faults.iter().zip([first_target, 1 - first_target].repeat(2)) {
                 let mut injector = Injector {
                     deployment: self.deployment,
-                    mirror: &self.mirror.process,
+                    consumers: self.consumers,
+                    sources: self.sources,
+                    flags: self.flags,
+                    lost_positions: &self.lost_positions,
                     target,
                     random: StdRng::seed_from_u64(self.random.random()),
                 };
-                sleep(Duration::from_millis(self.random.random_range(0..1_000)));
-                scope.spawn(move || (fault.inject)(&mut injector));
+                let delay = Duration::from_millis(self.random.random_range(0..1_000));
+                scope.spawn(move || {
+                    sleep(delay);
+                    (fault.inject)(&mut injector);
+                });
             }
         });
-        self.mirror.record_snapshot();
+        self.consumers.record_snapshots();
     }
 
     /// Waits until the deployment has recovered, and returns how long that took. Recovery means:
@@ -204,7 +272,8 @@ impl PlanRunner<'_> {
     /// only where two gateways serve every lane, so only [`Topology::Replicas`] is checked.
     fn rolling_restart_findings(&self) -> Vec<String> {
         let is_guaranteed = |episode: &&Episode| {
-            self.deployment.topology == Topology::Replicas && episode.faults == [ROLLING_RESTART]
+            self.deployment.topology == Topology::Replicas
+                && episode.faults.contains(&ROLLING_RESTART)
         };
         let failures: Vec<_> =
             self.tenants.iter().flat_map(|tenant| tenant.failed_retries.lock().clone()).collect();

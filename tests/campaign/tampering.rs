@@ -75,11 +75,27 @@ fn edit_first_page(tenant: &mut TenantHistory, edit: impl Fn(&str) -> String) {
     page.lines = edit(&page.lines);
 }
 
+/// These edit the history of the tenant that has the relay.
+const RELAY_TAMPERINGS: [Tampering; 3] = [
+    ("relay: the handler got", |tenant| {
+        let first = tenant.relay_events[0].id.clone();
+        tenant.relay_events.retain(|event| event.id != first);
+    }),
+    ("relay: the handler got", |tenant| tenant.relay_events.reverse()),
+    ("were sent again", |tenant| {
+        let last = tenant.relay_events.last().unwrap().clone();
+        tenant.relay_events.extend(vec![last; tenant.relay_restarts + 1]);
+    }),
+];
+
 /// Applies each tampering to a fresh copy of the first tenant's history, and asserts that the
 /// checker reports it. That tenant is `busy-0`, the one that has a mirror.
 pub fn assert_each_is_detected(history: &History) {
-    for (expected, tamper) in TAMPERINGS {
-        let mut tenant = history.tenants[0].clone();
+    let with_relay = history.tenants.iter().find(|tenant| !tenant.relay_events.is_empty()).unwrap();
+    let cases = TAMPERINGS.map(|case| (&history.tenants[0], case));
+    let relay_cases = RELAY_TAMPERINGS.map(|case| (with_relay, case));
+    for (tenant, (expected, tamper)) in cases.into_iter().chain(relay_cases) {
+        let mut tenant = tenant.clone();
         tamper(&mut tenant);
         let findings = check(&History { tenants: vec![tenant], ..History::default() }).findings;
         scrollgate_harness::assert_mentions(&findings.join("\n"), expected);

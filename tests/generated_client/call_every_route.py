@@ -103,6 +103,10 @@ def use_a_key() -> None:
     assert tenant("read_schema", 404, "issues").code == "not_found"
     lines = [json.loads(line) for line in admin("export", 200).splitlines()]
     admin("import", 204, body=next(line for line in lines if line.get("kind") == "key"))
+    start = json.loads(admin("create_backup", 200, body={}).splitlines()[0])
+    admin("report_saved_backup", 204, body={"time": start["time"]})
+    assert admin("restore", 200, body={"step": "release"}).complete
+    assert "in progress" in admin("restore_lines", 400, id=start["id"], body=b"{}\n").detail
     assert admin("list_keys", 200, "acme").keys[0].expires_at.year == 2100
     admin("revoke_key", 204, "acme", key.id)
 

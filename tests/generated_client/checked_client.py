@@ -4,6 +4,7 @@ The client is the package `generated`, which exists only while the test runs.
 """
 
 import importlib
+import io
 import keyword
 import typing
 from typing import Any
@@ -29,8 +30,10 @@ def assert_fully_typed(value: object) -> None:
 
 
 def to_model(annotation: Any, body: Any) -> Any:
-    """Converts a request's JSON body to the generated type in `annotation`."""
+    """Converts a request's body, which is JSON or bytes, to the generated type in `annotation`."""
     model = next(iter(typing.get_args(annotation)), annotation)
+    if isinstance(body, bytes):
+        return model(payload=io.BytesIO(body))
     return [model.from_dict(item) for item in body] if isinstance(body, list) else model.from_dict(body)
 
 

@@ -73,6 +73,10 @@ const ACCESS_MATRIX: &str = "
     private GET    /admin/damage                          401  401  401   401   401     401     401    200
     private GET    /admin/export                          401  401  401   401   401     401     401    200+
     private POST   /admin/import                          401  401  401   401   401     401     401    400
+    private POST   /admin/backup                          401  401  401   401   401     401     401    200+
+    private POST   /admin/backup/saved                    401  401  401   401   401     401     401    400
+    private POST   /admin/restore                         401  401  401   401   401     401     401    400
+    private POST   /admin/restore/lines                   401  401  401   401   401     401     401    400
     private POST   /admin/ingest                          401  401  401   401   401     401     401    200
     private POST   /admin/keys                            401  401  401   401   401     401     401    400
     private GET    /admin/keys                            401  401  401   401   401     401     401    200

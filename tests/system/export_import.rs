@@ -1,4 +1,4 @@
-//! Backup and migration with `scrollgate export` and `scrollgate import`.
+//! `scrollgate export` and `scrollgate import` with files that keep no cursors. `moves` tests the others.
 
 use std::{fs, path::Path};
 
@@ -12,7 +12,8 @@ use crate::acme::{Acme, upserts};
 
 /// Runs `scrollgate export` or `scrollgate import` with this file.
 fn run_command(node: &Node, verb: &str, file: &Path) -> ProcessOutput {
-    Process::run(node.command(&[verb]).arg(file))
+    let flag = (verb == "export").then_some("--without-cursors");
+    Process::run(node.command(&[verb]).args(flag).arg(file))
 }
 
 #[test]
@@ -107,7 +108,8 @@ fn a_stored_export_imports_and_a_corrupted_one_is_never_served() {
     node.feed(key, "/users").expect_problem(503, "feed_loading", "");
 
     // The unmodified file imports, and exporting it again produces the same lines.
-    let node = Node::embedded();
+    let node = Node::start(|serve| _ = serve.arg("--await-import"));
+    node.wait_until_unready("waiting for an import");
     run_command(&node, "import", &fixture).success();
     assert_eq!(Replica::bootstrap(&node, key, "users").objects["cus_123"]["plan"], "pro");
     run_command(&node, "export", &file).success();

@@ -64,6 +64,7 @@ fn the_chart_passes_lint_and_rejects_invalid_values() {
         ("terminationGracePeriodSeconds=20", "the drain"),
         ("gateway.shards=13", "kafka.lanes"),
         ("scrub.maxAge=soon", "maxAge"),
+        ("backup.enabled=true", "set backup.url"),
         ("snapshots.interval=1h", "snapshots.url"),
         ("snapshots.url=s3://key:secret@bucket", "url"),
         ("ingress.enabled=true", "ingress.host"),

@@ -377,7 +377,7 @@ fn projections_come_from_the_configuration_file_and_the_command_line_and_survive
     let file = old.data_dir().join("export");
     run(&old, &format!("export {}", file.display()));
     // The first release refuses this format, because it would drop the restrictions.
-    assert_mentions(&fs::read_to_string(&file).unwrap(), r#""format":2"#);
+    assert_mentions(&fs::read_to_string(&file).unwrap(), r#""format":3"#);
     let new = Node::embedded();
     assert_mentions(&run(&new, &format!("import {}", file.display())), "1 feeds with 2 objects");
     wait_until_filled(&new, "v1");

@@ -206,7 +206,7 @@ fn an_import_restores_the_schema_and_the_objects_from_before_it() {
     old.write(user(1, "gold"));
     let settings = old.put_collection("users", json!({ "schema": schema() }));
     let file = old.data_dir().join("export");
-    Process::run(old.command(&["export"]).arg(&file)).success();
+    Process::run(old.command(&["export", "--without-cursors"]).arg(&file)).success();
     // The first release refuses this format. It would otherwise import the file without the schema.
     assert_mentions(&fs::read_to_string(&file).unwrap(), r#""format":2"#);
 

@@ -29,9 +29,8 @@ pub fn configure_shard(serve: &mut Command, index: usize, urls: &[String]) {
 }
 
 impl ShardedDeployment {
-    /// Starts the deployment, and writes three objects for tenant 0 and four for tenant 1.
-    pub fn start() -> Self {
-        let kafka = Kafka::shared();
+    /// Starts the worker and the gateways of a deployment without collections.
+    pub fn start_nodes(kafka: &Kafka) -> (Node, [Node; 2]) {
         let port = free_ports();
         let worker = kafka.node("ingest");
         let urls = [port, port + 1].map(|port| format!("http://127.0.0.1:{port}"));
@@ -47,6 +46,13 @@ impl ShardedDeployment {
             });
             node.ready()
         });
+        (worker, gateways)
+    }
+
+    /// Starts the deployment, and writes three objects for tenant 0 and four for tenant 1.
+    pub fn start() -> Self {
+        let kafka = Kafka::shared();
+        let (worker, gateways) = Self::start_nodes(&kafka);
         gateways[0].put_collection("users", json!({}));
         let deployment = Self {
             keys: TENANTS.map(|tenant| gateways[0].new_key(tenant)),

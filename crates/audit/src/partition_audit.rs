@@ -139,7 +139,7 @@ impl PartitionAudit {
         let feed = self.feeds.entry((record.tenant.to_string(), record.incarnation)).or_default();
         match (&record.event, digest) {
             (FeedEvent::Change { id, .. }, Some(digest)) => {
-                let object = LiveObject { lane_sequence: metadata.lane_sequence, digest };
+                let object = LiveObject { lane_sequence: record.position(), digest };
                 feed.objects.insert(id.to_string(), object);
             }
             (FeedEvent::Change { id, .. }, None) => {
@@ -148,6 +148,7 @@ impl PartitionAudit {
             (FeedEvent::Horizon(horizon), _) => {
                 feed.objects.retain(|_, object| object.lane_sequence > horizon.emptied_at);
             }
+            (FeedEvent::Epoch(_), _) => {}
             (FeedEvent::Tombstone { id }, _) => {
                 feed.objects.remove(&**id);
                 // A tombstone does not change the checkpoint, and commit records do not name it.

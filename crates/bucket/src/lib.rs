@@ -12,6 +12,7 @@
 //! - No error contains a credential.
 
 mod http;
+mod large_files;
 mod location;
 mod redact;
 
@@ -138,15 +139,17 @@ impl Bucket {
     /// Creates or replaces a file.
     pub async fn put(&self, name: &str, contents: Bytes) -> Result<()> {
         guarded(TRANSFER_TIMEOUT, async {
-            if let Some(directory) = self.directory.clone() {
-                // The library would create a directory that every user of the host can read.
-                blocking(|| fs::DirBuilder::new().recursive(true).mode(0o700).create(directory))
-                    .await?;
-            }
+            self.create_directory().await?;
             self.store.put(&self.path(name), contents.into()).await?;
             Ok(())
         })
         .await
+    }
+
+    /// Creates the directory of a `file://` URL. The library would let every user of the host read it.
+    async fn create_directory(&self) -> io::Result<()> {
+        let Some(directory) = self.directory.clone() else { return Ok(()) };
+        blocking(|| fs::DirBuilder::new().recursive(true).mode(0o700).create(directory)).await
     }
 
     /// Deletes a file, if it exists.

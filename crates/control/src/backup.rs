@@ -1,6 +1,7 @@
-//! The file format of an export. Exports are kept as backups, so the format must remain readable.
+//! The file formats of an export. Exports are kept as backups, so every version must remain readable.
+//! [`with_cursors`] is version 3, and this module has versions 1 and 2, which do not keep cursors.
 //!
-//! An export has one JSON object on each line, in this order:
+//! Such an export has one JSON object on each line, in this order:
 //!
 //! 1. a `start` line
 //! 2. a `collection` line for each collection
@@ -12,6 +13,8 @@
 //! These names are the values of the `kind` field. A change has no `kind`, and is in the format that
 //! `/ingest` accepts.
 
+pub mod with_cursors;
+
 use std::sync::Arc;
 
 use scrollgate_protocol::{CollectionName, Feed, Tally, Tenant, Timestamp};
@@ -19,7 +22,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{ActiveKey, Catalog, Collection, Endpoint, Key, PartnerKey};
 
-/// The latest version of the export format. The `start` line states the version that a file needs.
+/// The latest version without cursors. The `start` line states the version that a file needs.
 pub const FORMAT: u32 = 2;
 
 /// Any line of an export other than a change.

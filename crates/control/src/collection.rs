@@ -7,7 +7,10 @@ use scrollgate_protocol::{CollectionName, Period};
 use scrollgate_schema::Schema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Projection, ProjectionName, SchemaMode, StoredProjection};
+use crate::{
+    Error, ImportPhase, ImportStatus, Lineage, Projection, ProjectionName, SchemaMode,
+    StoredProjection,
+};
 
 const MAX_ID_FIELD_BYTES: usize = 256;
 
@@ -25,6 +28,9 @@ pub struct Catalog {
     /// The last settings of each removed incarnation that was ever private or had a projection. They
     /// keep its removal from affecting the credentials that could not see it.
     pub(crate) last_settings: BTreeMap<(CollectionName, Incarnation), Arc<Collection>>,
+    /// These are here because every read depends on them, as it does on the collections.
+    pub lineage: Arc<Lineage>,
+    pub import: ImportStatus,
 }
 
 impl Deref for Catalog {
@@ -36,6 +42,11 @@ impl Deref for Catalog {
 }
 
 impl Catalog {
+    /// Returns whether an import has begun and is not complete, so that the feeds may lack changes.
+    pub fn is_importing(&self) -> bool {
+        matches!(self.import.phase, ImportPhase::Loading | ImportPhase::Waiting)
+    }
+
     /// Returns whether the incarnation is that of a removed collection, or of a projection that has
     /// been removed or redefined.
     pub fn is_removed(&self, name: &str, incarnation: Incarnation) -> bool {

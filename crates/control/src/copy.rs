@@ -15,6 +15,7 @@ use scrollgate_runtime::CoalescingQueue;
 
 use crate::{
     EndpointId,
+    moves::LAST_BACKUP,
     state::{ControlState, Recovery},
     write_limit::{WriteLimit, WriteLimits},
 };
@@ -103,7 +104,14 @@ impl RecordSink for ControlSink {
                     state.apply_recovery(recovery);
                 }
             } else if let Some(record) = entry.decode_or_skip(from_json_record) {
+                let was_importing = state.collections.is_importing();
                 state.apply_conditional(entry.offset, record);
+                LAST_BACKUP.set(state.last_backup.map_or(0, |time| (time.0 / 1000).cast_signed()));
+                if was_importing && !state.collections.is_importing() {
+                    // A tenant could not act on the hints that it got during the import.
+                    let endpoints = state.endpoints.values().flatten();
+                    self.new_endpoints.push(endpoints.map(|it| (it.endpoint_id(), ())));
+                }
                 let recipients = endpoint_id.into_iter().chain(state.take_new_recipients());
                 self.new_endpoints.push(recipients.map(|id| (id, ())));
             }

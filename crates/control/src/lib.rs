@@ -13,7 +13,8 @@
 //! - [`PortalToken`] is a short-lived credential for the portal. It is signed, and not stored.
 //! - [`Endpoint`] is a URL to which a tenant's hints are sent.
 //! - [`WriteLimit`] is a lagging gateway's request to slow bulk writes down.
-//! - [`backup::ExportLine`] is the format in which an export contains these types.
+//! - [`Lineage`] describes the deployments that the data was imported from.
+//! - [`backup`] has the formats of an export.
 //!
 //! # Threads
 //!
@@ -42,6 +43,8 @@ mod endpoint;
 mod error;
 mod grant;
 mod key;
+mod lineage;
+mod moves;
 mod partner;
 mod portal;
 mod projection;
@@ -49,7 +52,10 @@ mod schema;
 mod state;
 mod write_limit;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::AtomicBool},
+    time::Duration,
+};
 
 use parking_lot::RwLock;
 use scrollgate_log::{Log, NotCaughtUp, Record, Topic, TopicTailer};
@@ -67,6 +73,8 @@ pub use endpoint::{Endpoint, EndpointId, EndpointOptions, HintBody};
 pub use error::Error;
 pub use grant::{CollectionScope, Grant, PrivateAccess};
 pub use key::{ActiveKey, Key, KeyOptions};
+pub use lineage::{AncestorLane, Lineage};
+pub use moves::{ImportPhase, ImportStatus, is_exported_change, register_backup_metrics};
 pub use partner::{PartnerKey, is_partner_id};
 pub use portal::{PortalOptions, PortalSession, PortalToken};
 pub use projection::{Projection, ProjectionName, Projector, StoredProjection, Visibility};
@@ -96,6 +104,8 @@ pub struct Control {
     /// Serialises this process's changes to collections, because a change reads the old settings
     /// before it writes the new ones.
     collection_change_lock: Mutex<()>,
+    /// See [`Self::expect_import`].
+    expects_import: AtomicBool,
 }
 
 impl Control {
@@ -114,6 +124,7 @@ impl Control {
             new_endpoints,
             tailer,
             collection_change_lock: Mutex::default(),
+            expects_import: AtomicBool::new(false),
         });
         tasks.spawn("control check", Arc::clone(&control).keep_checking());
         Ok(control)

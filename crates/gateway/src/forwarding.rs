@@ -74,8 +74,8 @@ impl Gateway {
     }
 }
 
-/// Accepts a request from another shard if it is a `GET` or a consumer's report, and if the sender
-/// agrees with this gateway about its shard number and the number of shards.
+/// Accepts a request from another shard if it is a `GET`, a consumer's report or an export, and if the
+/// sender agrees with this gateway about its shard number and the number of shards.
 async fn receive(
     State(gateway): State<Arc<Gateway>>,
     mut request: Request,
@@ -86,7 +86,7 @@ async fn receive(
     let path = request.uri().path();
     let is_report = path.starts_with("/feed/") && path.ends_with("/report");
     if request.headers().get(SHARD_HEADER).is_none_or(|expected| *expected != *own)
-        || !(request.method() == "GET" || is_report)
+        || !(request.method() == "GET" || is_report || path == "/admin/backup")
     {
         return Problem::retry_later(format_args!("this is shard {own}")).into_response();
     }

@@ -22,7 +22,7 @@
 //!   `consumers` module records positions only to list them. A gateway's data directory holds only
 //!   caches, and can be deleted at any time.
 //! - Every route that returns a tenant's feed goes through `feed/read_path.rs`, except
-//!   `/admin/export`, which reads all tenants.
+//!   `/admin/export` and `/admin/backup`, which read all tenants.
 //! - A gateway never responds with 401, 404 or 410 merely because it lags behind the log. It
 //!   catches up first, or responds with 503.
 //! - A request is forwarded between shards at most once.
@@ -62,6 +62,7 @@ use scrollgate_web::{Code, Problem};
 use tokio_util::sync::CancellationToken;
 use utoipa_axum::router::OpenApiRouter;
 
+pub use crate::admin::ImportPart;
 pub use crate::{
     access::AuthSettings,
     admin::{routes as admin_routes, with_tenant_alias},

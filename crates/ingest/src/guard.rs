@@ -17,6 +17,7 @@ use scrollgate_log::format::{
     WriteMode,
 };
 use scrollgate_protocol::{Change, Epoch};
+use scrollgate_runtime::PlantedBug;
 use scrollgate_view::LatestChange;
 
 use crate::erasure;
@@ -88,6 +89,7 @@ fn decide_by_version(old: &ObjectState, new: &ObjectState) -> ChangeOutcome {
             // One version is an integer and the other is a time.
             None => Rejected(VersionMismatch),
             Some(Greater) => Applied,
+            Some(Less) if PlantedBug::NoVersionGuard.is_active() => Applied,
             Some(Less) => Stale,
             Some(Equal) => decide_at_same_version(old, new),
         },

@@ -28,8 +28,16 @@ pub struct Remains {
 
 /// The erasures in one feed topic. A tombstone counts as an erasure of its id.
 pub(crate) struct Erasures {
-    /// By record key, the lane sequence below which changes are erased, and when they were.
-    by_key: HashMap<Bytes, (u64, Timestamp)>,
+    by_key: HashMap<Bytes, ErasedBelow>,
+}
+
+/// Which of one id's changes are erased. Either condition is sufficient.
+struct ErasedBelow {
+    /// From an erasure, which refers to changes by their [position](FeedRecord::position).
+    position: u64,
+    /// From a tombstone, which removes the records before it in this log.
+    lane_sequence: u64,
+    time: Timestamp,
 }
 
 impl Erasures {
@@ -40,15 +48,17 @@ impl Erasures {
                 return Ok(());
             };
             let below = match event {
-                FeedEvent::Change { state, .. } => state.erasure.map(|found| found.lane_sequence),
+                FeedEvent::Change { state, .. } => state.erasure.map(|it| (it.lane_sequence, 0)),
                 // A tombstone repeats the last lane sequence that was assigned.
-                FeedEvent::Tombstone { .. } => Some(metadata.lane_sequence + 1),
-                FeedEvent::Horizon(_) => None,
+                FeedEvent::Tombstone { .. } => Some((0, metadata.lane_sequence + 1)),
+                FeedEvent::Horizon(_) | FeedEvent::Epoch(_) => None,
             };
-            if let Some(below) = below {
+            if let Some((position, lane_sequence)) = below {
                 // An id that is erased again keeps its first time, which overstates the age.
-                let (highest, _) = by_key.entry(record.key).or_insert((below, metadata.time));
-                *highest = below.max(*highest);
+                let first = ErasedBelow { position, lane_sequence, time: metadata.time };
+                let highest = by_key.entry(record.key).or_insert(first);
+                highest.position = position.max(highest.position);
+                highest.lane_sequence = lane_sequence.max(highest.lane_sequence);
             }
             Ok(())
         })?;
@@ -57,10 +67,12 @@ impl Erasures {
 
     /// Returns when `record` was erased, or `None` if it must be kept.
     pub fn erased_at(&self, record: &Record) -> Option<Timestamp> {
-        let &(below, erased_at) = self.by_key.get(&record.key)?;
-        let FeedRecord { metadata, event, .. } = FeedRecord::from_record(record).ok()?;
-        let is_erased = matches!(event, FeedEvent::Change { .. }) && metadata.lane_sequence < below;
-        is_erased.then_some(erased_at.max(metadata.time))
+        let below = self.by_key.get(&record.key)?;
+        let record = FeedRecord::from_record(record).ok()?;
+        let is_erased = matches!(record.event, FeedEvent::Change { .. })
+            && (record.position() < below.position
+                || record.metadata.lane_sequence < below.lane_sequence);
+        is_erased.then_some(below.time.max(record.metadata.time))
     }
 }
 

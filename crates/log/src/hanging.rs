@@ -8,7 +8,12 @@
 //!
 //! [`crate::TransactionalProducer::end_hanging`] writes such a marker deliberately.
 
+use std::time::{Duration, Instant};
+
 use crate::{Error, Log, Offset, Partition, Result};
+
+/// How often [`blocked_for`] fetches the last stable offsets.
+const CHECK_INTERVAL: Duration = Duration::from_millis(50);
 
 /// How to end a hanging transaction.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -42,6 +47,40 @@ impl LastStableOffset {
             Ok(Self { partition, offset, is_blocked: offset < high_watermark })
         });
         Ok(results.filter(|result| !matches!(result, Err(Error::MissingTopic(_)))).collect())
+    }
+}
+
+/// Waits up to `timeout` for the transactions that are open now to end, and returns the partitions that
+/// one of them still blocks. Partitions whose topic does not exist are omitted.
+pub async fn blocked_for(
+    log: &dyn Log,
+    partitions: &[Partition],
+    timeout: Duration,
+) -> Result<Vec<Partition>> {
+    let started = Instant::now();
+    let mut waiting = Vec::new();
+    for (partition, end) in partitions.iter().zip(log.high_watermarks(partitions).await?) {
+        match end {
+            Err(Error::MissingTopic(_)) => {}
+            end => waiting.push((partition.clone(), end?)),
+        }
+    }
+    loop {
+        let partitions: Vec<_> = waiting.iter().map(|(partition, _)| partition.clone()).collect();
+        if partitions.is_empty() || started.elapsed() > timeout {
+            return Ok(partitions);
+        }
+        let stable_offsets = log.last_stable_offsets(&partitions).await?;
+        for ((partition, end), stable) in
+            std::mem::take(&mut waiting).into_iter().zip(stable_offsets)
+        {
+            if stable? < end {
+                waiting.push((partition, end));
+            }
+        }
+        if !waiting.is_empty() {
+            tokio::time::sleep(CHECK_INTERVAL).await;
+        }
     }
 }
 

@@ -124,7 +124,8 @@ fn has_tenant_in_other_lane(
     Ok(found.is_some())
 }
 
-pub(crate) fn readable_ranges(
+/// Returns the offsets that can be read now in each of the partitions.
+pub fn readable_ranges(
     log: &dyn ReadOnlyLog,
     partitions: impl IntoIterator<Item = Partition>,
 ) -> Result<BTreeMap<Partition, Range<Offset>>> {
@@ -134,7 +135,7 @@ pub(crate) fn readable_ranges(
 
 /// Passes the records in `ranges` to `visit` until that breaks, and returns the value that it broke
 /// with. `visit` may also get records beyond the end of a range.
-pub(crate) fn scan<T>(
+pub fn scan<T>(
     log: &dyn ReadOnlyLog,
     mut ranges: BTreeMap<Partition, Range<Offset>>,
     mut visit: impl FnMut(Entry) -> ControlFlow<T>,

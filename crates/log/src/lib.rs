@@ -67,7 +67,9 @@ pub use freshness::{FreshnessTracker, NotCaughtUp, ReadBarrier, with_freshness_t
 use hanging::TransactionResult;
 pub use record::{Entry, Offset, Record};
 pub use tailer::{RecordSink, TopicTailer};
-pub use topic::{DEFAULT_EVENT_RETENTION, Lane, Partition, REJECTS_RETENTION, Topic, lane_of};
+pub use topic::{
+    DEFAULT_EVENT_RETENTION, Lane, Partition, REJECTS_RETENTION, Topic, lane_of, lane_of_part,
+};
 
 /// The result of one [`Reader::poll`].
 #[derive(Debug, Default)]
@@ -144,6 +146,11 @@ pub trait Log: Send + Sync {
     /// Returns whether concurrent transactions share the cost of one commit. If they do, nothing is gained
     /// by running fewer at a time.
     fn groups_commits(&self) -> bool {
+        false
+    }
+
+    /// Returns whether a transaction can be left [`hanging`].
+    fn can_leave_transactions_hanging(&self) -> bool {
         false
     }
 
@@ -231,13 +238,9 @@ pub trait Log: Send + Sync {
         Ok(())
     }
 
-    /// Returns for how long the collection's topic keeps a tombstone at least. A copy of the topic that is
-    /// older than this can no longer be brought up to date.
-    async fn tombstone_lifetime(
-        &self,
-        collection: &CollectionName,
-        history: Duration,
-    ) -> Result<Duration>;
+    /// Returns for how long a compacted topic keeps a tombstone at least. A copy of the topic that is older
+    /// than this can no longer be brought up to date. `history` is zero unless the topic has feeds.
+    async fn tombstone_lifetime(&self, topic: &Topic, history: Duration) -> Result<Duration>;
 
     /// Makes the events topic keep its records for `retention`. With `None` it keeps them for
     /// [`DEFAULT_EVENT_RETENTION`], or for longer if a Kafka topic is already set to that.

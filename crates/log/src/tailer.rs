@@ -1,7 +1,7 @@
 //! Background reading of topics whose records can be applied independently of other topics:
 //! control, receipts, rejects and state.
 
-use std::{sync::Arc, time::Duration};
+use std::{ops::ControlFlow, sync::Arc, time::Duration};
 
 use scrollgate_protocol::limits::MIB;
 use scrollgate_runtime::TaskGroup;
@@ -41,7 +41,7 @@ impl TopicTailer {
         name: &str,
         log: &Arc<dyn Log>,
         from: impl IntoIterator<Item = (Partition, Offset)>,
-        sink: impl RecordSink,
+        mut sink: impl RecordSink,
         tasks: &TaskGroup,
     ) -> Result<Self> {
         let mut reader = log.reader()?;
@@ -52,7 +52,7 @@ impl TopicTailer {
         }
         let tailer = Self { partitions: partitions.into() };
         let partitions = Arc::clone(&tailer.partitions);
-        tasks.spawn_thread(name, move |tasks| follow(reader, &partitions, sink, tasks));
+        tasks.spawn_loop(name, move |tasks| step(&mut *reader, &partitions, &mut sink, tasks));
         Ok(tailer)
     }
 
@@ -84,27 +84,28 @@ impl TopicTailer {
     }
 }
 
-/// Runs the tailer's thread.
-fn follow(
-    mut reader: Box<dyn Reader>,
+/// Runs one iteration of the tailer's thread.
+fn step(
+    reader: &mut dyn Reader,
     partitions: &[(Partition, FreshnessTracker)],
-    mut sink: impl RecordSink,
+    sink: &mut impl RecordSink,
     tasks: &TaskGroup,
-) -> Result<()> {
-    while !tasks.is_stopping() {
-        let polled = reader.poll(POLL_TIMEOUT, POLL_BYTES)?;
-        if !polled.entries.is_empty() {
-            sink.apply(polled.entries)?;
-        }
-        for (partition, freshness) in partitions {
-            if polled.out_of_range.contains(partition) {
-                tracing::warn!(%partition, "a partition has lost records; reading it from its start");
-                freshness.restart();
-                sink.restart(partition);
-                reader.assign(partition, 0)?;
-            }
-            freshness.advance(reader.next_offset(partition));
-        }
+) -> Result<ControlFlow<()>> {
+    if tasks.is_stopping() {
+        return Ok(ControlFlow::Break(()));
     }
-    Ok(())
+    let polled = reader.poll(POLL_TIMEOUT, POLL_BYTES)?;
+    if !polled.entries.is_empty() {
+        sink.apply(polled.entries)?;
+    }
+    for (partition, freshness) in partitions {
+        if polled.out_of_range.contains(partition) {
+            tracing::warn!(%partition, "a partition has lost records; reading it from its start");
+            freshness.restart();
+            sink.restart(partition);
+            reader.assign(partition, 0)?;
+        }
+        freshness.advance(reader.next_offset(partition));
+    }
+    Ok(ControlFlow::Continue(()))
 }

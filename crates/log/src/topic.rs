@@ -23,6 +23,15 @@ pub fn lane_of(tenant: &Tenant, lanes: Lane) -> Lane {
     (murmur2::murmur2(tenant.as_bytes(), murmur2::KAFKA_SEED) & 0x7fff_ffff) % lanes
 }
 
+/// Returns the lane whose owner runs a part of a source. Consecutive parts go to consecutive lanes.
+///
+/// The part's state entries are stored in that lane's partition of the state topic, so this
+/// calculation is part of the stored format.
+pub fn lane_of_part(source: &CollectionName, part: u32, lanes: Lane) -> Lane {
+    let name: Tenant = source.parse().expect("a valid collection name is also a valid tenant name");
+    (lane_of(&name, lanes) + part % lanes) % lanes
+}
+
 /// A topic of the log. [`crate::format`] describes the records in each topic.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Topic {

@@ -98,8 +98,9 @@ fn feed_record() {
         FeedEvent::Tombstone { id: id() },
     ];
     let all = events.map(|event| {
+        let tenant = "acme".parse().unwrap();
         let record =
-            FeedRecord { tenant: "acme".parse().unwrap(), incarnation: 1, metadata, event };
+            FeedRecord { tenant, incarnation: 1, metadata, event, imported_position: None };
         round_trip(&record, record.clone().into_record(), FeedRecord::from_record)
     });
     insta::assert_snapshot!(all.join("\n\n"));
@@ -232,6 +233,7 @@ fn records_of_an_erasure() {
             traceparent: None,
             line: r#"{"operation":"delete","erase":true}"#.into(),
         },
+        imported_position: None,
     };
     let outcomes = vec![ChangeOutcome::Rejected(RejectReason::StaleErasure)];
     let receipt = Receipt { batch: BatchId(9), inbox_offset: 41, outcomes };
@@ -278,4 +280,69 @@ fn worker_messages() {
         round_trip(message, message.to_record(), WorkerMessage::from_record)
     };
     insta::assert_snapshot!(Vec::from_iter(others.iter().chain(&answers).map(show)).join("\n\n"));
+}
+
+#[test]
+fn import() {
+    let (tenant, id) = (|| "acme".parse().unwrap(), || "u2".parse().unwrap());
+    let (time, tally, epoch) = (Timestamp(5), Tally::default(), Epoch::START);
+    let metadata =
+        RecordMetadata { generation: 1, number: 2, lane_sequence: 3, sequence: 4, time, tally };
+    let state = ObjectState { content: None, version: None, revision: 0, erasure: None };
+    let line = || r#"{"operation":"delete",}"#.into();
+    let change = FeedEvent::Change { id: id(), state, traceparent: None, line: line() };
+    let mut stored = Vec::new();
+    for (event, imported_position) in [(change, Some(9)), (FeedEvent::Epoch(epoch), None)] {
+        let record =
+            FeedRecord { tenant: tenant(), incarnation: 1, metadata, event, imported_position };
+        stored.push(round_trip(&record, record.clone().into_record(), FeedRecord::from_record));
+    }
+
+    let change = ImportedChange {
+        id: id(),
+        position: 9,
+        sequence: 4,
+        time,
+        state,
+        erasure: None,
+        line: line(),
+    };
+    let feed = ImportedFeed {
+        feed: scrollgate_protocol::Feed { tenant: tenant(), collection: "users".parse().unwrap() },
+        incarnation: 1,
+        epoch,
+        horizon: Horizon::default(),
+        changes: vec![change],
+        checkpoint: Some((4, tally)),
+    };
+    let finish = ImportStep::Finish { lane: 7, highest_position: 9, projections: Vec::new() };
+    for step in [ImportStep::Open, ImportStep::Cancel, ImportStep::Feeds(vec![feed]), finish] {
+        let record = ImportRecord { id: BatchId(1), export: 6, step };
+        let in_inbox = InboxRecord::Import(record.clone());
+        stored.push(round_trip(&in_inbox, record.to_record(), InboxRecord::from_record));
+    }
+    let progress =
+        ImportProgress { export: Some(6), is_open: true, finished_at: Some(3), failure: None };
+    stored.push(serde_json::to_string(&progress).unwrap());
+    insta::assert_snapshot!(stored.join("\n"), @r#"
+    key: ["acme",1,"u2"]
+    header: 020401000000000000000200000000000000030000000000000004000000000000000500000000000000000000000000000000000000000000000000000000000000000000000000000900000000000000
+    value: {"operation":"delete",}
+    key: ["acme",1,null]
+    header: 0205010000000000000002000000000000000300000000000000040000000000000005000000000000000000000000000000000000000000000000000000000000000000000000000000
+    value: 0
+    key: 01000000000000000000000000000000
+    header: 0203
+    value: 01000000000000000000000000000000060000000000000000
+    key: 01000000000000000000000000000000
+    header: 0203
+    value: 01000000000000000000000000000000060000000000000001
+    key: 01000000000000000000000000000000
+    header: 0203
+    value: 01000000000000000000000000000000060000000000000002010000000400000061636d6505000000757365727301000000000000000000000000000000000000000000000000000000000100000002000000753209000000000000000400000000000000050000000000000000000000000000170000007b226f7065726174696f6e223a2264656c657465222c7d010400000000000000000000000000000000000000000000000000000000000000
+    key: 01000000000000000000000000000000
+    header: 0203
+    value: 0100000000000000000000000000000006000000000000000307000000090000000000000000000000
+    {"export":6,"is_open":true,"finished_at":3,"failure":null}
+    "#);
 }

@@ -12,6 +12,7 @@
 use std::{fmt, str::FromStr};
 
 use borsh::{BorshDeserialize, BorshSerialize};
+use serde::{Deserialize, Serialize};
 
 use crate::{Digest, Feed, Tenant};
 
@@ -50,7 +51,18 @@ impl FeedTag {
 /// A short hash that identifies the log, the collection's incarnation and the partition's
 /// generation. It changes when any of them is recreated. Lane sequences from different epochs
 /// cannot be compared.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+#[derive(
+    Debug,
+    Clone,
+    Copy,
+    Default,
+    PartialEq,
+    Eq,
+    Serialize,
+    Deserialize,
+    BorshSerialize,
+    BorshDeserialize,
+)]
 pub struct Epoch(u64);
 
 impl Epoch {

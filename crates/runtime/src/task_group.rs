@@ -1,17 +1,20 @@
 //! Supervision of the threads and tasks that run for as long as the process.
 
 use std::{
+    ops::ControlFlow,
     panic::{AssertUnwindSafe, catch_unwind},
+    pin::pin,
     sync::Arc,
     thread,
     time::Duration,
 };
 
 use parking_lot::Mutex;
+use scrollgate_protocol::Timestamp;
 use tokio::runtime::Handle;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use crate::BoxError;
+use crate::{BoxError, Simulator};
 
 /// A set of threads and tokio tasks that are stopped together. Clones refer to the same group.
 ///
@@ -28,6 +31,7 @@ pub struct TaskGroup {
     /// The description of the first failure.
     failure: Arc<Mutex<Option<String>>>,
     running: TaskTracker,
+    simulator: Option<Arc<dyn Simulator>>,
 }
 
 impl TaskGroup {
@@ -40,7 +44,19 @@ impl TaskGroup {
             failed: CancellationToken::new(),
             failure: Arc::default(),
             running: TaskTracker::new(),
+            simulator: None,
         }
+    }
+
+    /// Creates a group for which `simulator` implements [`Self::spawn_loop`], [`Self::block_on`] and
+    /// [`Self::now`].
+    pub fn simulated(simulator: Arc<dyn Simulator>) -> Self {
+        Self { simulator: Some(simulator), ..Self::new() }
+    }
+
+    /// Returns the wall-clock time. Code that a simulation runs uses this instead of [`Timestamp::now`].
+    pub fn now(&self) -> Timestamp {
+        self.simulator.as_ref().map_or_else(Timestamp::now, |simulator| simulator.now())
     }
 
     /// Creates a child group, which stops when this group stops, and can also be stopped
@@ -76,6 +92,22 @@ impl TaskGroup {
         }
     }
 
+    /// Does the same as [`Self::spawn_thread`] for a loop, which calls `step` until that breaks or fails.
+    /// A simulation can run such a loop one step at a time.
+    pub fn spawn_loop<E: Into<BoxError>>(
+        &self,
+        name: impl Into<String>,
+        mut step: impl FnMut(&Self) -> Result<ControlFlow<()>, E> + Send + 'static,
+    ) {
+        if let Some(simulator) = &self.simulator {
+            return simulator.add_loop(Box::new(move |tasks| step(tasks).map_err(Into::into)));
+        }
+        self.spawn_thread(name, move |tasks| {
+            while step(tasks)?.is_continue() {}
+            Ok::<_, E>(())
+        });
+    }
+
     /// Runs `work` as a tokio task, which is cancelled when the group stops. A panic fails the
     /// group.
     pub fn spawn(&self, name: &'static str, work: impl Future<Output = ()> + Send + 'static) {
@@ -96,7 +128,11 @@ impl TaskGroup {
     /// Blocks the current thread until `future` completes, or returns `None` if the group stops
     /// first. Do not call this from async code.
     pub fn block_on<T>(&self, future: impl Future<Output = T>) -> Option<T> {
-        self.runtime.block_on(self.stop.run_until_cancelled(future))
+        let future = self.stop.run_until_cancelled(future);
+        let Some(simulator) = &self.simulator else { return self.runtime.block_on(future) };
+        let mut output = None;
+        simulator.block_on(self, pin!(async { output = future.await }));
+        output
     }
 
     /// Blocks the current thread for `duration`, or until the group stops.

@@ -106,7 +106,7 @@ enum Command {
     Reconcile(provider::Reconcile),
     /// Check the log for damage, by recomputing every feed's checkpoint from its objects
     Audit(audit::Audit),
-    /// Write all collections, feeds, keys and hint endpoints to a file
+    /// Write all collections, feeds, keys and hint endpoints to a file or an object store
     Export(provider::Export),
     /// Load a file written by `export` into another deployment, and verify every feed
     Import(provider::Import),

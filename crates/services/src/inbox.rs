@@ -132,14 +132,17 @@ impl Inbox {
     /// Waits until everything that is in the inbox now has been decided, in each lane whose
     /// commit records this node reads.
     pub async fn flush(&self) -> Result<()> {
-        let flush_lane = async |lane| {
-            // The partition may end with a transaction marker, which no writer ever decides. An
-            // empty batch provides an offset to wait for.
-            let record = BatchOptions::default().new_batch(Vec::new()).to_record();
-            let offset = self.append(EncodedRecord { lane, record }).await?;
-            self.wait_until_decided(lane, offset, limits::OUTCOME_WAIT).await
-        };
         let lanes = (0..self.view.lanes()).filter(|&lane| self.view.reads_commits_of(lane));
-        try_join_all(lanes.map(flush_lane)).await.map(drop)
+        let flushes = Vec::from_iter(lanes.map(|lane| self.flush_lane(lane)));
+        try_join_all(flushes).await.map(drop)
+    }
+
+    /// Does the same as [`Self::flush`] for one lane.
+    pub async fn flush_lane(&self, lane: Lane) -> Result<()> {
+        // The partition may end with a transaction marker, which no writer ever decides. An
+        // empty batch provides an offset to wait for.
+        let record = BatchOptions::default().new_batch(Vec::new()).to_record();
+        let offset = self.append(EncodedRecord { lane, record }).await?;
+        self.wait_until_decided(lane, offset, limits::OUTCOME_WAIT).await
     }
 }

@@ -10,7 +10,7 @@ use futures_util::{StreamExt, stream};
 use parking_lot::Mutex;
 use scrollgate_bucket::Bucket;
 use scrollgate_control::Control;
-use scrollgate_log::{Lane, Log, inspect};
+use scrollgate_log::{Lane, Log, Topic, inspect};
 use scrollgate_protocol::Timestamp;
 use scrollgate_runtime::TaskGroup;
 use scrollgate_view::{CopyEvent, CopySource};
@@ -228,7 +228,8 @@ impl SharedLoader {
             // A new deployment has no snapshots, and should not wait for a question about each topic.
             let asked = if inventory.is_empty() { 0 } else { catalog.len() };
             for (name, collection) in catalog.iter().take(asked) {
-                let ask = || self.log.tombstone_lifetime(name, collection.history.duration());
+                let topic = Topic::Feed(name.clone());
+                let ask = || self.log.tombstone_lifetime(&topic, collection.history.duration());
                 let answer = ask.retry(LOG_RETRIES).await;
                 lifetime = lifetime.min(answer.map_err(|error| error.to_string())?);
             }

@@ -15,7 +15,6 @@ use anyhow::{Context, Result, bail, ensure};
 use scrollgate_log::{
     Entry, Lane, Offset, Partition, Reader, Record, Topic, TransactionalProducer,
     format::{self, CommandAction, QueuedChange, RejectRecord, StateMarker, WriteMode},
-    hanging::{self, TransactionResult},
 };
 use scrollgate_protocol::{Digest, Tenant, Timestamp, limits::MIB};
 use scrollgate_runtime::TaskGroup;
@@ -23,7 +22,13 @@ use scrollgate_services::{BatchOptions, BulkPacer, Services, enforce_schema};
 use scrollgate_store::{self as store, Store, Table};
 use serde::{Serialize, de::DeserializeOwned};
 
-use crate::{SourceName, WorkerResources, lane_of_part, metrics::METRICS, status::NeedsOperator};
+use crate::{
+    SourceName, WorkerResources, lane_of_part,
+    metrics::METRICS,
+    repair::{self, Recovery},
+    status::NeedsOperator,
+    undo,
+};
 
 /// The local copy of the part's state entries.
 pub const STATE_TABLE: Table = Table::number(0);
@@ -32,6 +37,8 @@ pub const STATE_TABLE: Table = Table::number(0);
 pub const SCRATCH_TABLE: Table = Table::number(1);
 /// How long to wait for the state topic to deliver a record, or for a writer to decide a commit.
 const WAIT_TIMEOUT: Duration = Duration::from_secs(30);
+/// An idle part deletes its undo log after this long, so that the ids of deleted rows do not stay in it.
+const UNDO_LIFETIME: Duration = Duration::from_mins(1);
 /// LMDB limits the length of a key, so the bytes of a key beyond this length are hashed.
 const MAX_UNHASHED_KEY_BYTES: usize = 400;
 
@@ -87,13 +94,28 @@ impl SourceTransaction {
     pub fn delete_state(&mut self, key: String) {
         self.state_updates.push((key, None));
     }
+
+    /// Returns the keys of the state entries that the transaction writes or deletes.
+    pub fn state_keys(&self) -> impl Iterator<Item = &str> {
+        self.state_updates.iter().map(|(key, _)| key.as_str())
+    }
+
+    /// Returns whether the transaction has anything besides state entries.
+    pub fn has_output(&self) -> bool {
+        !(self.commands.is_empty()
+            && self.changes.is_empty()
+            && self.groups.is_empty()
+            && self.final_commands.is_empty()
+            && self.rejects.is_empty())
+    }
 }
 
 /// A running part's access to its state entries and to its transactional producer.
 pub struct SourceContext {
     pub resources: WorkerResources,
     pub name: SourceName,
-    part: u32,
+    pub part: u32,
+    pub recovery: Recovery,
     /// Stops when this worker loses the part's lane, or shuts down.
     pub tasks: TaskGroup,
     /// The temporary store that holds [`STATE_TABLE`] and [`SCRATCH_TABLE`].
@@ -104,9 +126,9 @@ pub struct SourceContext {
     marker: Option<StateMarker>,
     /// `None` while the part [needs a takeover](Self::needs_takeover).
     producer: Option<Box<dyn TransactionalProducer>>,
-    /// Set when a takeover has committed changes without their state entries, so that the source is
-    /// about to repeat them. The connector clears it.
-    pub may_repeat_changes: bool,
+    /// The id in the undo log that this context's last commit wrote, if it wrote one.
+    undo_id: Option<u64>,
+    committed_at: Instant,
     /// Deletes the store's files when the context is dropped.
     _directory: tempfile::TempDir,
 }
@@ -117,6 +139,7 @@ impl SourceContext {
         resources: &WorkerResources,
         name: &SourceName,
         part: u32,
+        recovery: Recovery,
         tasks: &TaskGroup,
     ) -> Result<Self> {
         std::fs::create_dir_all(&resources.cache_directory)?;
@@ -129,13 +152,15 @@ impl SourceContext {
             resources: resources.clone(),
             name: name.clone(),
             part,
+            recovery,
             tasks: tasks.clone(),
             store: Store::cache(&directory.path().join("state"), "")?.into(),
             state_partition,
             state_reader,
             marker: None,
             producer: None,
-            may_repeat_changes: false,
+            undo_id: None,
+            committed_at: Instant::now(),
             _directory: directory,
         })
     }
@@ -165,36 +190,52 @@ impl SourceContext {
         self.producer.is_none()
     }
 
-    /// Fences the part's previous producer, and loads all state entries that it committed.
+    /// Fences the part's previous producer, and loads all state entries that it committed. If a failed
+    /// [`repair`] may have lost its last changes, this also applies [`Recovery::RollBack`].
     pub fn take_over(&mut self) -> Result<()> {
-        let log = &self.resources.services.log;
         self.producer = None;
-        let fence = || log.take_over_source(&format!("{}.{}", self.name, self.part));
-        let mut producer = fence()?;
-
-        // If the previous producer left a transaction hanging, there is no way to find out whether
-        // Kafka committed or aborted it. Commit its changes and rejects, and abort its state
-        // entries. The source then repeats some changes at worst, and never loses one.
-        let mut output_partitions = Topic::Inbox.partitions(log.lanes());
-        output_partitions.push(Topic::Rejects.partition(self.state_partition.lane));
-        for (partitions, result) in [
-            (output_partitions, TransactionResult::Commit),
-            (vec![self.state_partition.clone()], TransactionResult::Abort),
-        ] {
-            let blocked = self.block_on(hanging::blocked_but_writable(&**log, &partitions))??;
-            if !blocked.is_empty() {
-                self.may_repeat_changes = true;
-                producer.end_hanging(&blocked, result)?;
-                producer = fence()?;
+        let producer = loop {
+            let producer = repair::fence(self)?;
+            self.load_state()?;
+            if self.recovery == Recovery::Resync || !repair::has_markers(self)? {
+                break producer;
             }
-        }
-
-        self.load_state()?;
+            // The rollback is a transaction that can hang too, so another takeover follows it.
+            self.roll_back(producer)?;
+        };
         // The shim compares fetched objects with the view, so the view must first contain all
         // changes that the previous producer committed.
         self.block_on(self.resources.services.inbox.flush())??;
         self.producer = Some(producer);
         Ok(())
+    }
+
+    /// Restores the state entries from before the last transaction, and deletes the repair markers.
+    fn roll_back(&self, mut producer: Box<dyn TransactionalProducer>) -> Result<()> {
+        let rollback = undo::roll_back(self)?;
+        let has_undo_log = rollback.is_some();
+        let mut transaction = rollback.unwrap_or_default();
+        repair::delete_markers(self, &mut transaction)?;
+        producer.commit_to_partitions(self.encode(transaction)?)?;
+        let (source, part) = (&*self.name, self.part);
+        if has_undo_log {
+            tracing::warn!(source, part, "a repair did not finish; repeating the last transaction");
+            METRICS.rollbacks.with_label_values(&[source]).inc();
+        } else if self.resources.services.control.level() < 2 {
+            tracing::error!(
+                source,
+                part,
+                "a repair did not finish; if a worker of the first release made this source's last \
+                 commit, its changes may be lost, so reconcile the source's feeds"
+            );
+        }
+        Ok(())
+    }
+
+    /// Returns whether the changes of this context's last commit may have been lost or superseded. Call
+    /// this after a takeover, before relying on anything that was kept in memory.
+    pub fn is_last_commit_superseded(&self) -> Result<bool> {
+        Ok(undo::transaction_id(self)? != self.undo_id)
     }
 
     /// Brings the store up to date with the state partition. Fails if that has lost records, because the
@@ -350,10 +391,18 @@ impl SourceContext {
         let changes = transaction.changes.iter().chain(transaction.groups.iter().flatten());
         let mut warnings = schema_warner.inspect(&control.catalog(), changes);
         transaction.rejects.append(&mut warnings.listed);
+        let is_idle = !transaction.has_output() && transaction.state_updates.is_empty();
+        if self.recovery == Recovery::RollBack
+            && self.resources.services.log.can_leave_transactions_hanging()
+            && (!is_idle || self.committed_at.elapsed() > UNDO_LIFETIME)
+        {
+            self.undo_id = undo::record(self, &mut transaction)?;
+        }
         let records = self.encode(transaction)?;
         if records.is_empty() {
             return Ok(());
         }
+        self.committed_at = Instant::now();
         // A source cannot be refused, so it goes ahead even if the wait times out.
         let costs = inbox_costs(&records, change_count);
         self.block_on(self.resources.services.pacer.admit(&costs, None))?;

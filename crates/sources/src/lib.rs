@@ -26,7 +26,8 @@
 //!
 //! - Each part has its own Kafka transactional id, so a new owner fences the previous one.
 //! - A part commits its changes and its state entries in one transaction, so a crash neither loses
-//!   nor repeats a change. The exception is a hanging transaction, whose changes may be repeated.
+//!   nor repeats a change. The exception is a hanging transaction, whose changes may be repeated, but are
+//!   not lost even if its `repair` fails.
 //! - A part waits until its changes have been decided before it commits more, so it cannot fill the
 //!   inbox and delay other tenants.
 //! - An error in a source never stops the worker. The part reports it, and retries.
@@ -35,24 +36,26 @@ mod context;
 pub mod json;
 mod metrics;
 mod postgres;
+mod repair;
 mod runner;
 mod settings;
 mod shim;
 pub mod spelling;
 mod status;
 mod topic;
+mod undo;
 
 use std::{collections::BTreeMap, path::Path, sync::Arc};
 
 use anyhow::{Context, Result, ensure};
 use scrollgate_ingest::{IngestWorker, Intake};
-use scrollgate_log::{Lane, lane_of};
-use scrollgate_protocol::{CollectionName, Tenant};
+use scrollgate_log::lane_of_part;
+use scrollgate_protocol::CollectionName;
 use scrollgate_runtime::TaskGroup;
 use scrollgate_services::Services;
 
 use postgres::PostgresConnector;
-pub use postgres::init;
+pub use postgres::{JsonFormat, init};
 use runner::Connector;
 pub use settings::Source;
 use shim::Shim;
@@ -87,15 +90,6 @@ impl WorkerResources {
         );
         Ok(())
     }
-}
-
-/// Returns the lane that a source's part is assigned to.
-///
-/// The part's state entries are stored in that lane's partition of the state topic, so this
-/// calculation is part of the stored format.
-fn lane_of_part(name: &SourceName, part: u32, lanes: Lane) -> Lane {
-    let name: Tenant = name.parse().expect("a valid collection name is also a valid tenant name");
-    (lane_of(&name, lanes) + part) % lanes
 }
 
 /// Starts the threads that run this worker's parts of `sources`, and returns the state for the

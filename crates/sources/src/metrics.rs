@@ -16,6 +16,7 @@ pub struct Metrics {
     pub snapshot_estimated_rows: IntGaugeVec,
     pub waiting: IntGaugeVec,
     pub resyncs: IntCounterVec,
+    pub rollbacks: IntCounterVec,
     pub changes: IntCounterVec,
     pub skipped: IntCounterVec,
     pub drift: IntCounterVec,
@@ -82,6 +83,10 @@ fn create() -> prometheus::Result<Metrics> {
         resyncs: source_counter(
             "scrollgate_source_resyncs_total",
             "Resyncs that a PostgreSQL source has completed.",
+        )?,
+        rollbacks: source_counter(
+            "scrollgate_source_rollbacks_total",
+            "Transactions that a source repeated, because the repair of a hanging transaction did not finish.",
         )?,
         changes: source_counter(
             "scrollgate_source_changes_total",

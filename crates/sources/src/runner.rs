@@ -11,6 +11,7 @@ use crate::{
     SourceName, WorkerResources,
     context::SourceContext,
     lane_of_part,
+    repair::Recovery,
     status::{PostgresStatus, StatusReporter},
 };
 
@@ -35,6 +36,11 @@ pub trait Connector: Send + Sync {
     /// Returns the initial status of a PostgreSQL source, if this is one.
     fn postgres_status(&self) -> Option<PostgresStatus> {
         None
+    }
+
+    /// Returns how the source recovers from the repair of a hanging transaction.
+    fn recovery(&self) -> Recovery {
+        Recovery::RollBack
     }
 
     /// Returns the number of parts that the source currently has.
@@ -70,8 +76,10 @@ pub fn start(
                 part_count = connector.part_count().unwrap_or(part_count).max(1);
             }
             let lanes = resources.services.log.lanes();
+            // An import brings the source's progress, so no part may start before it is complete.
+            let runnable = if resources.services.control.awaits_import() { 0 } else { part_count };
             let is_owned =
-                |part: u32| part < part_count && ingest.owns(lane_of_part(&name, part, lanes));
+                |part: u32| part < runnable && ingest.owns(lane_of_part(&name, part, lanes));
             for (_, part_tasks) in running.extract_if(.., |&part, _| !is_owned(part)) {
                 part_tasks.stop();
             }
@@ -127,7 +135,9 @@ fn run_with_retries(
             connector.check_collections(resources)?;
             let context = match &mut open_context {
                 Some(context) => context,
-                None => open_context.insert(open(resources, name, part, tasks)?),
+                None => {
+                    open_context.insert(open(resources, name, part, connector.recovery(), tasks)?)
+                }
             };
             if context.needs_takeover() {
                 context.take_over()?;
@@ -157,10 +167,11 @@ fn open(
     resources: &WorkerResources,
     name: &SourceName,
     part: u32,
+    recovery: Recovery,
     tasks: &TaskGroup,
 ) -> Result<SourceContext> {
     let directory = &resources.cache_directory;
-    SourceContext::open(resources, name, part, tasks)
+    SourceContext::open(resources, name, part, recovery, tasks)
         .map_err(|error| DiskFull::from_error(directory, &*error).map_or(error, Into::into))
         .with_context(|| format!("cannot open the source's state in {}", directory.display()))
 }

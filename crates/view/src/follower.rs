@@ -1,6 +1,6 @@
 //! The follower: the thread that reads the log, and is the only writer of the view's store.
 //!
-//! [`Follower::run`] repeats these steps for all followed lanes together:
+//! The thread repeats [`Follower::step`], which does this for all followed lanes together:
 //!
 //! 1. Read a batch of records from the log, and pass each record to its lane.
 //! 2. If a watermark poll has finished, give each lane its new catch-up target.
@@ -15,15 +15,20 @@
 mod lane_changes;
 
 use std::{
+    ops::ControlFlow,
     sync::{Arc, atomic::Ordering},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use scrollgate_control::{Catalog, Control, SharedCatalog};
 use scrollgate_log::{Lane, Log, Partition, Reader, Result, Topic, format::Incarnation};
 use scrollgate_protocol::{CollectionName, Feed, Timestamp, limits::MIB};
-use scrollgate_runtime::TaskGroup;
-use tokio::sync::oneshot::{self, error::TryRecvError};
+use scrollgate_runtime::{PlantedBug, TaskGroup};
+use tokio::{
+    sync::oneshot::{self, error::TryRecvError},
+    // Unlike the standard library's, this clock can be paused by a simulation.
+    time::Instant,
+};
 
 use crate::{
     ChangedFeed, LaneStatus, Snapshot, View, ViewContents,
@@ -112,24 +117,30 @@ impl Follower {
         Ok(follower)
     }
 
-    /// Follows the log until the process shuts down or an error occurs.
-    pub fn run(mut self, tasks: &TaskGroup) -> Result<()> {
-        while !tasks.is_stopping() {
-            self.read_records()?;
-            self.collect_watermark_poll();
-            self.assemble()?;
-            self.store_and_publish()?;
-            self.rebuild()?;
-            self.prune()?;
-            self.change_lanes()?;
-            if self.view.is_corrupt.load(Ordering::Relaxed) {
-                // Return without sealing the store. The next start then checks the whole cache,
-                // and discards it.
-                return Err(scrollgate_store::Error::Corrupt.into());
-            }
-            self.refresh_catalog_and_start_poll()?;
+    /// Runs one iteration of the follower. Seals the store and breaks once the process shuts down.
+    pub fn step(&mut self, tasks: &TaskGroup) -> Result<ControlFlow<()>> {
+        if tasks.is_stopping() {
+            self.view.store.seal()?;
+            return Ok(ControlFlow::Break(()));
         }
-        Ok(self.view.store.seal()?)
+        self.read_records()?;
+        if PlantedBug::NoReadBarrier.is_active() {
+            // Without lag, a missing barrier would show only by chance.
+            std::thread::sleep(Duration::from_millis(50));
+        }
+        self.collect_watermark_poll();
+        self.assemble()?;
+        self.store_and_publish()?;
+        self.rebuild()?;
+        self.prune(tasks.now())?;
+        self.change_lanes()?;
+        if self.view.is_corrupt.load(Ordering::Relaxed) {
+            // Return without sealing the store. The next start then checks the whole cache,
+            // and discards it.
+            return Err(scrollgate_store::Error::Corrupt.into());
+        }
+        self.refresh_catalog_and_start_poll()?;
+        Ok(ControlFlow::Continue(()))
     }
 
     /// Returns the state of `lane`, which must be a followed lane.
@@ -259,6 +270,7 @@ impl Follower {
             }
             let rebuilt = self.rebuilder.step(
                 followed.lane,
+                followed.assembler.confirmed_at(),
                 &*self.log,
                 &self.view.store,
                 &mut self.writer,
@@ -270,7 +282,7 @@ impl Follower {
     }
 
     /// Runs one step of pruning, if a pass is in progress or is due.
-    fn prune(&mut self) -> Result<()> {
+    fn prune(&mut self, now: Timestamp) -> Result<()> {
         let PruneSchedule { interval, next_pass_at, resume_key } = &mut self.pruning;
         if resume_key.is_none() && *next_pass_at <= Instant::now() {
             // The empty key sorts before every feed.
@@ -279,7 +291,6 @@ impl Follower {
         }
         if let Some(first_key) = resume_key.take() {
             let catalog = self.control.catalog();
-            let now = Timestamp::now();
             *resume_key =
                 self.view.store.write(|txn| self.writer.prune(txn, &first_key, &catalog, now))?;
         }

@@ -9,7 +9,6 @@
 //! - [`LaneStatus`] reports how much of a lane has been applied, and whether it can be read.
 //! - [`scan::FeedScan`] decides which lines a reader receives, and when a cursor is refused.
 //! - [`CopySource`] supplies the lanes that [`View::copy_lane`] has copied on other nodes.
-//! - [`manual::ManualView`] is a view without a thread, for simulations.
 //!
 //! # How a record reaches a reader
 //!
@@ -45,7 +44,6 @@ mod copy;
 mod error;
 mod followed_lane;
 mod follower;
-pub mod manual;
 mod metrics;
 mod rebuilder;
 mod records;
@@ -71,7 +69,7 @@ use scrollgate_log::{
     FreshnessTracker, Lane, Log, NotCaughtUp, ReadBarrier, Topic, with_freshness_timeout,
 };
 use scrollgate_protocol::{CollectionName, Tenant, limits};
-use scrollgate_runtime::{CoalescingQueue, TaskGroup};
+use scrollgate_runtime::{CoalescingQueue, PlantedBug, TaskGroup};
 use scrollgate_store::Store;
 use tokio::sync::watch;
 
@@ -83,7 +81,9 @@ pub use selection::LaneSelection;
 use selection::SharedSelection;
 use status::PublishedLane;
 pub use status::{LaneStatus, Truncation};
-pub use tables::{FeedState, LaneState, LatestChange, MismatchReport, Snapshot, ViewContents};
+pub use tables::{
+    FeedState, LaneState, LatestChange, MismatchReport, Snapshot, SupersededFilter, ViewContents,
+};
 pub use watchers::FeedWatch;
 use watchers::Watchers;
 
@@ -159,8 +159,8 @@ impl View {
             is_corrupt: AtomicBool::new(false),
             read_bytes: AtomicU64::new(0),
         });
-        let follower = follower::Follower::new(&view, log, control, &contents, prune_interval)?;
-        tasks.spawn_thread("view", move |tasks| follower.run(tasks));
+        let mut follower = follower::Follower::new(&view, log, control, &contents, prune_interval)?;
+        tasks.spawn_loop("view", move |tasks| follower.step(tasks));
         Ok(view)
     }
 
@@ -235,8 +235,9 @@ impl View {
         let PublishedLane { freshness, status, last_barrier_at } = &self.lanes[lane as usize];
         let started_at = Instant::now();
         let caught_up = async {
-            // tests/campaign/sabotage finds the next line by its exact text.
-            freshness.catch_up(barrier).await?;
+            if !PlantedBug::NoReadBarrier.is_active() {
+                freshness.catch_up(barrier).await?;
+            }
             status
                 .subscribe()
                 .wait_for(|status| status.settled)

@@ -4,14 +4,18 @@
 //! another feed number. Once the shadow copy has caught up, it replaces the original in one
 //! transaction.
 //!
+//! Compaction may have removed a record because of a later one that the view has not applied yet. The
+//! shadow copy then has a state that never existed. So after a job has skipped records, it keeps
+//! following the view until the lane has caught up with a watermark poll that began after the skip.
+//!
 //! A feed is rebuilt once. If it still does not match, the damage is in the log, and the feed is
 //! *quarantined*: it is not rebuilt again for as long as the mismatch lasts. The set of quarantined
 //! feeds is kept only in memory, so a restart causes one more attempt.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use foldhash::{HashMap, HashSet};
-use scrollgate_log::{Lane, Log, Partition, Reader, Result, Topic, format::FeedRecord};
+use scrollgate_log::{Lane, Log, Offset, Partition, Reader, Result, Topic, format::FeedRecord};
 use scrollgate_protocol::{CollectionName, Feed, limits::MIB};
 use scrollgate_store::{Store, Transaction};
 
@@ -39,8 +43,13 @@ struct RebuildJob {
     partition: Partition,
     /// A separate reader, so that the follower's reader keeps its offset in the partition.
     reader: Box<dyn Reader>,
-    /// Detects duplicate records. Nothing stays in it between steps.
+    /// Detects duplicate and missing records. Between steps, it holds those records of the last read
+    /// that the view has not applied yet.
     buffer: PartitionBuffer,
+    /// When the job last found that records were missing from the partition.
+    skipped_at: Option<Instant>,
+    /// The view's offset in the partition when the job last found the view's last record missing.
+    missing_end: Offset,
     /// The state of each feed's shadow copy. Only the copies' rows are in the store.
     shadows: HashMap<FeedId, FeedState>,
 }
@@ -69,9 +78,12 @@ impl Rebuilder {
 
     /// Does a bounded amount of work for `lane`, which must be settled: starts a job, or continues
     /// the current job if it belongs to this lane. Returns the job's feeds when it finishes.
+    ///
+    /// The store must contain everything that the lane had committed at `confirmed_at`.
     pub fn step(
         &mut self,
         lane: Lane,
+        confirmed_at: Option<Instant>,
         log: &dyn Log,
         store: &Store,
         writer: &mut ViewWriter,
@@ -96,7 +108,7 @@ impl Rebuilder {
         if job.partition.lane != lane {
             return Ok(Vec::new());
         }
-        let is_finished = store.write(|txn| job.read_batch(txn, writer))?;
+        let is_finished = store.write(|txn| job.read_batch(txn, writer, confirmed_at))?;
         if !is_finished {
             return Ok(Vec::new());
         }
@@ -136,35 +148,66 @@ impl RebuildJob {
             shadows.insert(id.clone(), shadow);
         }
         METRICS.rebuilds.inc_by(ids.len() as u64);
-        Ok(Self { collection, partition, reader, buffer: PartitionBuffer::default(), shadows })
+        Ok(Self {
+            collection,
+            partition,
+            reader,
+            buffer: PartitionBuffer::default(),
+            skipped_at: None,
+            missing_end: 0,
+            shadows,
+        })
     }
 
     /// Applies the next batch of records to the shadow copies. Returns whether the job is finished,
     /// because it has caught up with the view or because the partition no longer has its offset.
-    fn read_batch(&mut self, txn: &mut Transaction, writer: &ViewWriter) -> Result<bool> {
+    fn read_batch(
+        &mut self,
+        txn: &mut Transaction,
+        writer: &ViewWriter,
+        confirmed_at: Option<Instant>,
+    ) -> Result<bool> {
         // The follower keeps applying records during the rebuild, so look up the head each time.
         let head =
             writer.snapshot(txn).partition_heads(self.partition.lane)?.remove(&self.collection);
-        let end = head.map_or(0, |head| head.next_offset);
-        let polled = self.reader.poll(Duration::ZERO, STEP_BYTES)?;
-        for entry in polled.entries.iter().take_while(|entry| entry.offset < end) {
-            // Skip the same records as the assembler: malformed records, records of another
-            // generation, and duplicates.
-            if let Ok(record) = FeedRecord::from_record(&entry.record)
-                && head.is_some_and(|head| {
-                    head.partition_sequence.generation == record.metadata.generation
-                })
-                && self.buffer.continuity(&record) != Continuity::Duplicate
-            {
+        let Some(head) = head else { return Ok(true) };
+        let end = head.next_offset;
+        if self.buffer.records.is_empty() {
+            let polled = self.reader.poll(Duration::ZERO, STEP_BYTES)?;
+            if !polled.out_of_range.is_empty() {
+                return Ok(true);
+            }
+            for entry in &polled.entries {
+                // Skip the same records as the assembler: malformed records, records of another
+                // generation, and duplicates.
+                let Ok(record) = FeedRecord::from_record(&entry.record) else { continue };
+                if record.metadata.generation != head.partition_sequence.generation {
+                    continue;
+                }
+                match self.buffer.continuity(&record) {
+                    Continuity::Next => {}
+                    Continuity::AfterCompaction => self.skipped_at = Some(Instant::now()),
+                    Continuity::Duplicate | Continuity::OtherGeneration => continue,
+                }
                 self.buffer.push(BufferedRecord { offset: entry.offset, record });
             }
         }
-        for (id, records) in group_by_feed(&self.collection, &self.buffer.release(u64::MAX)) {
+        let count = self.buffer.records.partition_point(|buffered| buffered.offset < end);
+        let applied_by_view: Vec<_> = self.buffer.records.drain(..count).collect();
+        for (id, records) in group_by_feed(&self.collection, &applied_by_view) {
             if let Some(shadow) = self.shadows.get_mut(&id) {
                 writer.apply_to_feed(txn, &self.collection, shadow, &records)?;
             }
         }
-        Ok(!polled.out_of_range.is_empty() || self.reader.next_offset(&self.partition) >= end)
+        if self.reader.next_offset(&self.partition) < end {
+            return Ok(false);
+        }
+        // A reader can pass removed records before it returns the record that follows them.
+        if !self.buffer.has_read(&head.partition_sequence) && self.missing_end != end {
+            self.missing_end = end;
+            self.skipped_at = Some(Instant::now());
+        }
+        Ok(self.skipped_at.is_none() || confirmed_at > self.skipped_at)
     }
 }
 

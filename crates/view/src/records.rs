@@ -93,7 +93,7 @@ impl BufferedRecord {
             + match &self.record.event {
                 FeedEvent::Change { id, line, .. } => id.len() + line.len(),
                 FeedEvent::Tombstone { id } => id.len(),
-                FeedEvent::Horizon(_) => 0,
+                FeedEvent::Horizon(_) | FeedEvent::Epoch(_) => 0,
             }
     }
 }

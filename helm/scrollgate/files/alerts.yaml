@@ -97,6 +97,15 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} cannot save or remove snapshots, so cold starts may be slow, and erased data may stay."
           runbook_url: docs/runbook.md#scrollgatesnapshotsfailing
+      - alert: ScrollgateBackupTooOld
+        expr: >-
+          time() - max by (namespace) (scrollgate_backup_timestamp_seconds)
+          > (max by (namespace) (scrollgate_backup_max_age_seconds) > 0)
+        for: 1h
+        labels: {severity: warning, kind: late}
+        annotations:
+          summary: The last backup is older than --backup-max-age, or there has been none.
+          runbook_url: docs/runbook.md#scrollgatebackuptooold
       - alert: ScrollgateConsumersUntracked
         expr: >-
           min by (namespace, instance) (scrollgate_consumer_tracking_up) == 0

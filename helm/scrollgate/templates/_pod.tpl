@@ -4,6 +4,7 @@
 {{- $kafka := .Values.kafka -}}
 {{- /* After `helm upgrade --reuse-values` from a chart without snapshots, the key is missing. */ -}}
 {{- $snapshots := default dict .Values.snapshots -}}
+{{- $backup := default dict .Values.backup -}}
 {{- $secrets := dict "ca" $kafka.tls.caSecret "client" $kafka.tls.clientSecret "sasl" $kafka.sasl.existingSecret "oidc-ca" (dig "oidc" "caSecret" "" $kafka.sasl) -}}
 metadata:
   labels:
@@ -57,6 +58,8 @@ spec:
           "SCROLLGATE_CONSUMER_RETENTION" .Values.consumerRetention
           "SCROLLGATE_PUBLIC_URL" (include "scrollgate.publicUrl" .)
           "SCROLLGATE_EVENT_RETENTION" .Values.eventRetention
+          "SCROLLGATE_AWAIT_IMPORT" .Values.awaitImport
+          "SCROLLGATE_BACKUP_MAX_AGE" (and $backup.enabled (default "30h" $backup.maxAge))
           "SCROLLGATE_CORS_ORIGINS" (join "," .Values.corsOrigins)
           "SCROLLGATE_HINTS_ALLOW_NETWORKS" (join "," .Values.hintsAllowNetworks)
           "SCROLLGATE_LOG" .Values.log.filter

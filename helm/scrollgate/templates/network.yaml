@@ -62,7 +62,7 @@ spec:
       from: {{ toJson .Values.networkPolicy.publicFrom }}
     - ports: [{port: private}]
       from: {{ default (list (dict "podSelector" dict)) .Values.networkPolicy.privateFrom | toJson }}
-    {{- if gt (int .Values.gateway.shards) 1 }}
+    {{- if or (gt (int .Values.gateway.shards) 1) (default dict .Values.backup).enabled }}
     - ports: [{port: private}]
       from:
         - podSelector:

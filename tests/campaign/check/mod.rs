@@ -1,17 +1,18 @@
 //! The checker, which compares a recorded history with what the protocol guarantees. It uses only
 //! the history, and shares no code with the product.
 //!
-//! Each tenant is checked separately, in four steps:
+//! Each tenant is checked separately, in five steps:
 //!
 //! 1. The markers in the final ledger show in which order the write requests were decided. That
 //!    order must agree with what the writers observed ([`check_request_order`]).
 //! 2. The [`Model`] decides the same requests in that order, and must reach the same outcomes.
 //! 3. Every line that a reader received must match the model ([`SessionChecker`]).
-//! 4. Every snapshot of the mirror must equal the model's state after some whole request.
+//! 4. Every snapshot of a mirror or replica must equal the model's state after some whole request.
+//! 5. A relay's events must be the model's changes, in order ([`relay`]).
 //!
 //! # Findings
 //!
-//! Each finding starts with one of these prefixes. The `sabotage` script and the tampering test
+//! Each finding starts with one of these prefixes. The tests of planted bugs and of tampering
 //! search for them.
 //!
 //! | prefix | what went wrong |
@@ -25,7 +26,8 @@
 //! | `cursors:` | A cursor went back, or a change repeated the previous cursor. |
 //! | `checkpoints:` | A checkpoint does not match its reader's copy, or splits a request. |
 //! | `fresh:` | A checkpoint omits a write that was answered before the read was requested. |
-//! | `mirror:` | The mirror's tables held a state that no whole request produced. |
+//! | `mirror:` | A mirror or a library's replica held a state that no whole request produced. |
+//! | `relay:` | A relay's event was lost, repeated, reordered or wrong. |
 //!
 //! The remaining prefixes are those of incidents, which are recorded during the run:
 //!
@@ -33,11 +35,16 @@
 //! | --- | --- |
 //! | `recovery:` | The deployment did not recover in time, or a feed was unreadable at the end. |
 //! | `rolling:` | A request and its retry both failed during a rolling restart. |
+//! | `restore:` | A cursor from the changes that a restore lost did not get 410. |
+//! | `sources:` | A feed did not become equal to the provider's rows. |
+//! | `visibility:` | A reader received another tenant's row, or what its projection hides. |
+//! | `erasure:` | A reader received a change that had been erased. |
 //! | `answers:` | A client got an HTTP status that no fault can explain. |
 //! | `alarms:` | A process panicked, or logged an error that no fault can explain. |
 //! | `crashes:` | A process exited with a failure that no fault can explain. |
 
 mod model;
+mod relay;
 mod session;
 
 use std::collections::{BTreeSet, HashMap};
@@ -154,6 +161,7 @@ fn check_tenant(
     if !tenant.mirror_snapshots.iter().all(|snapshot| oracle.model.has_had_state(snapshot)) {
         findings.push("mirror: its tables did not match the state after any request".into());
     }
+    findings.extend(relay::check_events(tenant, &oracle.model).err());
     findings
 }
 

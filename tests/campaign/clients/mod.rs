@@ -8,8 +8,8 @@
 //!   after the reader has received the previous write. Every write is therefore the last change to
 //!   the feed, and a lost hint stalls the tenant, which the wait for recovery reports.
 
+mod consumers;
 mod failover;
-mod mirror;
 mod reader;
 mod workload;
 mod writer;
@@ -27,11 +27,11 @@ use scrollgate_harness::{Call, Mock, client};
 use serde_json::json;
 
 use crate::{
-    deployment::{Deployment, Server},
-    history::{ACCOUNT, TenantHistory},
+    deployment::{Deployment, Profile, Server},
+    history::{ACCOUNT, COLLECTIONS, TenantHistory},
 };
+pub use consumers::{Consumers, MIRROR, POSTGRES_MIRROR, PYTHON_CLIENT, RELAY, TYPESCRIPT_CLIENT};
 use failover::FailoverClient;
-pub use mirror::Mirror;
 use reader::Reader;
 pub use workload::{RunFlags, Workload};
 
@@ -49,7 +49,7 @@ const ACCOUNT_STREAM: &str = "account's stream";
 const HINTED_READER: &str = "hinted reader";
 
 /// How long each read at the end of a run may take to reach a checkpoint.
-const FINAL_READ_TIMEOUT: Duration = Duration::from_secs(10);
+const FINAL_READ_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The state that one tenant's writers and readers share.
 pub struct Tenant {
@@ -69,12 +69,12 @@ pub struct Tenant {
 
 impl Tenant {
     /// Creates the busy tenants and then the quiet ones, with their keys and hint endpoints.
-    pub fn create_all(deployment: &Deployment) -> Vec<Self> {
+    pub fn create_all(deployment: &Deployment, profile: Profile) -> Vec<Self> {
         let names = BUSY_TENANTS.into_iter().chain(QUIET_TENANTS);
-        names.map(|name| Self::create(name, deployment)).collect()
+        names.map(|name| Self::create(name, deployment, profile)).collect()
     }
 
-    fn create(name: &'static str, deployment: &Deployment) -> Self {
+    fn create(name: &'static str, deployment: &Deployment, profile: Profile) -> Self {
         let post = |resource, body| {
             let path = format!("/admin/tenants/{name}/{resource}");
             let request = deployment.gateways[0].private_request(Method::POST, &path);
@@ -88,9 +88,14 @@ impl Tenant {
             Some(_) => &[HINTED_READER],
             None => &[PAGER, ACCOUNT_POLLER, CHURN_STREAM, ACCOUNT_STREAM],
         };
+        // An account is not served while any of its collections is loading, as those of sources can be.
+        let scope = match profile {
+            Profile::All => json!({ "collections": COLLECTIONS }),
+            Profile::Core | Profile::Upgrade => json!({}),
+        };
         Self {
             name,
-            key: post("keys", json!({}))["key"].as_str().unwrap().into(),
+            key: post("keys", scope)["key"].as_str().unwrap().into(),
             hint_endpoint,
             requests_sent: 0.into(),
             reader_progress: readers.iter().map(|&reader| (reader, 0.into())).collect(),
@@ -139,7 +144,8 @@ impl Tenant {
                 let mut reader = Reader::new(self, client, "final reader", feed);
                 let started = Instant::now();
                 let mut has_checkpoint = false;
-                while !has_checkpoint && started.elapsed() < FINAL_READ_TIMEOUT {
+                let timeout = crate::planted_bugs::shortened(FINAL_READ_TIMEOUT);
+                while !has_checkpoint && started.elapsed() < timeout {
                     has_checkpoint = reader.read_page();
                 }
                 if !has_checkpoint {

@@ -1,11 +1,12 @@
 //! The writer and reader threads that each tenant runs while the faults are injected.
 
 use std::{
-    sync::atomic::{AtomicBool, Ordering::SeqCst},
+    sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
     thread::{Scope, sleep},
     time::Duration,
 };
 
+use parking_lot::RwLock;
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 use scrollgate_harness::Mock;
 
@@ -21,6 +22,17 @@ use crate::{deployment::Deployment, history::ACCOUNT};
 pub struct RunFlags {
     pub reading: AtomicBool,
     pub writing: AtomicBool,
+    /// Each request holds this lock for reading, so holding it for writing pauses all writers.
+    pub write_gate: RwLock<()>,
+    pub acknowledged_changes: AtomicUsize,
+    /// The busy writers hardly pause until this many changes have been acknowledged.
+    pub quota: AtomicUsize,
+}
+
+impl RunFlags {
+    pub fn has_met_quota(&self) -> bool {
+        self.acknowledged_changes.load(SeqCst) >= self.quota.load(SeqCst)
+    }
 }
 
 /// Starts the client threads of one tenant in `scope`.
@@ -86,7 +98,8 @@ impl<'scope> Workload<'scope, '_> {
                 while self.is_writing() {
                     // A failed request is retried without this delay.
                     if writer.write().is_some() {
-                        sleep(Duration::from_millis(writer.random.random_range(0..400)));
+                        let limit = if self.flags.has_met_quota() { 400 } else { 20 };
+                        sleep(Duration::from_millis(writer.random.random_range(0..limit)));
                     }
                 }
             });
@@ -138,6 +151,7 @@ impl<'scope> Workload<'scope, '_> {
     fn writer(self, preferred_worker: Option<usize>, seed: u64) -> Writer<'scope> {
         Writer {
             tenant: self.tenant,
+            flags: self.flags,
             client: FailoverClient::new(&self.deployment.workers, preferred_worker),
             random: StdRng::seed_from_u64(seed),
             changes_to_retry: None,

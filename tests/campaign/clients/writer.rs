@@ -10,7 +10,7 @@ use rand::{RngExt, rngs::StdRng};
 use reqwest::Method;
 use serde_json::json;
 
-use super::{Tenant, VERSIONED_TENANTS, failover::FailoverClient};
+use super::{RunFlags, Tenant, VERSIONED_TENANTS, failover::FailoverClient};
 use crate::history::{COLLECTIONS, Change, LEDGER, MARKER_ID, WriteRequest, WriteResult};
 
 // The numbers of distinct ids that a tenant writes with and without a version. They are small, so
@@ -24,6 +24,7 @@ const TIMEOUT: Duration = Duration::from_secs(15);
 /// Sends one tenant's write requests, one at a time, and records them in the tenant's history.
 pub struct Writer<'a> {
     pub tenant: &'a Tenant,
+    pub flags: &'a RunFlags,
     pub client: FailoverClient<'a>,
     pub random: StdRng,
     /// The changes of the last request, without its markers, if it was not acknowledged. They are
@@ -62,7 +63,8 @@ impl Writer<'_> {
     /// Sends one request, which is a retry if the last one failed. Returns the request's number if
     /// it was acknowledged.
     pub fn write(&mut self) -> Option<u64> {
-        let tenant = self.tenant;
+        let (tenant, flags) = (self.tenant, self.flags);
+        let _gate = flags.write_gate.read();
         let number = tenant.requests_sent.fetch_add(1, SeqCst) + 1;
         let payload = self.changes_to_retry.take().unwrap_or_else(|| self.random_changes(number));
         let [first_marker, last_marker] = markers(tenant.name, number);
@@ -93,6 +95,9 @@ impl Writer<'_> {
         };
         let request = WriteRequest { changes, sent_at, answered_at: Instant::now(), result };
         let is_acknowledged = request.is_acknowledged();
+        if is_acknowledged {
+            flags.acknowledged_changes.fetch_add(request.changes.len(), SeqCst);
+        }
         tenant.history.lock().requests.insert(number, request);
         self.changes_to_retry = (!is_acknowledged).then_some(payload);
         is_acknowledged.then_some(number)

@@ -5,7 +5,7 @@ use std::{
     fs::{self, File},
     io::{ErrorKind, Write},
     os::unix::fs::FileExt,
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::Command,
     thread,
     time::Duration,
@@ -18,7 +18,7 @@ use tempfile::TempDir;
 /// The directory of the node's view, relative to the root of the disk.
 const VIEW_DIRECTORY: &str = "scrollgate-data/view.cache";
 
-/// A tmpfs of 512 MiB. It is mounted in its own user and mount namespaces, so it needs no
+/// A tmpfs of 1 GiB. It is mounted in its own user and mount namespaces, so it needs no
 /// privileges, and it disappears when this value is dropped and the node has exited.
 pub struct Disk {
     /// A process that only sleeps. It keeps the namespaces alive while the node is restarted.
@@ -27,12 +27,14 @@ pub struct Disk {
 }
 
 impl Disk {
-    pub fn new() -> Self {
+    /// The node sees `boot_id_file` in the place of the kernel's boot id.
+    pub fn new(boot_id_file: &Path) -> Self {
         let mount_point = TempDir::new().unwrap();
-        let script = r#"mount -t tmpfs -o size=512m tmpfs "$0" && echo mounted && exec sleep 7200"#;
+        let script = r#"mount -t tmpfs -o size=1g tmpfs "$0" &&
+            mount --bind "$1" /proc/sys/kernel/random/boot_id && echo mounted && exec sleep 7200"#;
         let mut unshare = Command::new("unshare");
         unshare.args(["--map-root-user", "--mount", "sh", "-c", script]).arg(mount_point.path());
-        let mut namespace_holder = Process::start(&mut unshare);
+        let mut namespace_holder = Process::start(unshare.arg(boot_id_file));
         namespace_holder.until("the disk to be mounted", |holder| {
             holder.stdout().contains("mounted").then_some(())
         });
@@ -61,6 +63,10 @@ impl Disk {
     fn path(&self, name: &str) -> PathBuf {
         let holder = self.namespace_holder.id();
         format!("/proc/{holder}/root{}/{name}", self.mount_point.path().display()).into()
+    }
+
+    pub fn data_directory(&self) -> PathBuf {
+        self.path("scrollgate-data")
     }
 
     /// Deletes the node's view. Apart from the embedded log, which is kept, the view is the only

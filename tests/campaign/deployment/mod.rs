@@ -1,18 +1,21 @@
 //! The deployment under test: the scrollgate servers and, on Kafka, the brokers and their proxy.
 
 mod disk;
+mod host;
 mod process;
 mod server;
+mod snapshots;
 
-use std::{fs, io::Write, path::PathBuf, sync::Arc};
+use std::{fs, io::Write, path::PathBuf, process::Command, sync::Arc};
 
 use reqwest::Method;
-use scrollgate_harness::{Broker, Call, Kafka, Proxy, free_ports, wait_until};
+use scrollgate_harness::{Broker, Call, Kafka, Proxy, Release, free_ports, wait_until};
 use serde_json::json;
 
 use crate::history::COLLECTIONS;
 pub use process::SupervisedProcess;
 pub use server::Server;
+use snapshots::SnapshotStore;
 
 /// The number of lanes, which must match what [`scrollgate_harness::serve`] configures.
 pub const LANES: usize = 4;
@@ -43,6 +46,20 @@ pub enum Topology {
     Embedded,
 }
 
+/// Which features and workloads a run has.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Profile {
+    /// The tenants' writers and readers, and one mirror.
+    Core,
+    /// Also the sources, the other consumers, and snapshots.
+    All,
+    /// The same as `Core`, but the nodes start as the first release, and so at format level 1.
+    Upgrade,
+}
+
+/// Adds the settings that all nodes of a deployment share.
+type Configure<'a> = &'a dyn Fn(&mut Command);
+
 /// The Kafka cluster of a deployment.
 pub struct Cluster {
     /// A client for the deployment's topics.
@@ -61,6 +78,8 @@ pub struct Deployment {
     pub gateways: Vec<Arc<Server>>,
     /// `None` on the embedded log.
     cluster: Option<Cluster>,
+    /// Only [`Profile::All`] has snapshots.
+    pub snapshots: Option<SnapshotStore>,
 }
 
 /// Returns the directory that holds the logs of the processes of the latest run.
@@ -76,7 +95,7 @@ fn save_log(name: &str, text: &str) {
 }
 
 impl Cluster {
-    fn start() -> Self {
+    pub fn start() -> Self {
         let proxy = Proxy::default();
         let brokers =
             Broker::behind_proxies(BROKERS, BROKER_SETTINGS, |port| proxy.listen_for(port));
@@ -85,25 +104,49 @@ impl Cluster {
 
     /// Starts a server on this cluster. The server's name is also its Kafka `client.id`, which is
     /// how the proxy recognises its connections.
-    fn start_server(&self, role: &str, number: usize, port: u16, flags: &[String]) -> Arc<Server> {
+    fn start_server(
+        &self,
+        role: &str,
+        number: usize,
+        port: u16,
+        configure: Configure,
+    ) -> Arc<Server> {
         let name = format!("{role}-{number}");
         Arc::new(Server::start(&name, port, |serve| {
             self.kafka.configure(serve, role);
-            serve.args(["--kafka-properties", &format!("client.id={name}")]).args(flags);
+            serve.args(["--kafka-properties", &format!("client.id={name}")]);
+            configure(serve);
         }))
     }
 }
 
 impl Deployment {
-    /// Starts all processes, waits until they are healthy, and creates the two collections.
-    pub fn start(topology: Topology) -> Self {
-        let deployment = match topology {
-            Topology::Embedded => {
-                let node = vec![Arc::new(Server::embedded())];
-                Self { topology, workers: node.clone(), gateways: node, cluster: None }
+    /// Starts the nodes, waits until they are healthy, and creates the two collections. Every topology
+    /// but the embedded one needs a `cluster`.
+    pub fn start(
+        topology: Topology,
+        profile: Profile,
+        cluster: Option<Cluster>,
+        configure_sources: Configure,
+    ) -> Self {
+        let snapshots = (profile == Profile::All).then(SnapshotStore::new);
+        let configure = |serve: &mut Command| {
+            configure_sources(serve);
+            if let Some(store) = &snapshots {
+                store.configure(serve);
             }
-            Topology::Replicas | Topology::Shards => Self::start_on_kafka(topology),
+            if profile == Profile::Upgrade {
+                Release::First.select(serve);
+            }
         };
+        let (workers, gateways) = match &cluster {
+            Some(cluster) => Self::start_on_kafka(topology, cluster, &configure),
+            None => {
+                let node = vec![Arc::new(Server::start("node", free_ports(), configure))];
+                (node.clone(), node)
+            }
+        };
+        let deployment = Self { topology, workers, gateways, cluster, snapshots };
         wait_until("the deployment", || deployment.is_healthy());
         for (name, history) in COLLECTIONS.into_iter().zip(["forever", "0s"]) {
             let path = format!("/admin/collections/{name}");
@@ -118,20 +161,29 @@ impl Deployment {
         deployment
     }
 
-    fn start_on_kafka(topology: Topology) -> Self {
-        let cluster = Cluster::start();
+    /// Returns the workers and the gateways.
+    fn start_on_kafka(
+        topology: Topology,
+        cluster: &Cluster,
+        configure: Configure,
+    ) -> (Vec<Arc<Server>>, Vec<Arc<Server>>) {
         // The ports are chosen first, because each shard needs the private URLs of all shards.
         let gateway_ports = [free_ports(), free_ports()];
         let urls = gateway_ports.map(|port| format!("http://127.0.0.1:{}", port + 1)).join(",");
-        let start_worker = |number| cluster.start_server("ingest", number, free_ports(), &[]);
+        let start_worker = |number| cluster.start_server("ingest", number, free_ports(), configure);
         let start_gateway = |number: usize| {
             let shard_flags = [format!("--shards={urls}"), format!("--shard={number}")];
             let flags: &[_] = if topology == Topology::Shards { &shard_flags } else { &[] };
-            cluster.start_server("gateway", number, gateway_ports[number], flags)
+            cluster.start_server(
+                "gateway",
+                number,
+                gateway_ports[number],
+                &|serve: &mut Command| {
+                    configure(serve.args(flags));
+                },
+            )
         };
-        let workers = (0..2).map(start_worker).collect();
-        let gateways = (0..2).map(start_gateway).collect();
-        Self { topology, workers, gateways, cluster: Some(cluster) }
+        ((0..2).map(start_worker).collect(), (0..2).map(start_gateway).collect())
     }
 
     /// Returns the Kafka cluster. Panics if the deployment runs on the embedded log.

@@ -9,7 +9,7 @@ use std::{
 use parking_lot::Mutex;
 use scrollgate_harness::{Process, ProcessOutput, Signal};
 
-/// A server or the mirror, across all of its restarts.
+/// A server or a tenant's program, across all of its restarts.
 pub struct SupervisedProcess {
     pub name: String,
     command: Mutex<Command>,
@@ -19,6 +19,8 @@ pub struct SupervisedProcess {
     may_fail: AtomicBool,
     /// How many times the process has exited without being stopped, and has been restarted.
     pub unprompted_exits: AtomicUsize,
+    /// How many times the process has been started again after [`Self::stop`].
+    prompted_restarts: AtomicUsize,
     incidents: Mutex<Vec<String>>,
 }
 
@@ -39,6 +41,7 @@ impl SupervisedProcess {
             command: command.into(),
             may_fail: false.into(),
             unprompted_exits: 0.into(),
+            prompted_restarts: 0.into(),
             incidents: Mutex::default(),
         }
     }
@@ -58,7 +61,22 @@ impl SupervisedProcess {
 
     /// Starts the process after [`Self::stop`]. Does not wait for it to be ready.
     pub fn start_again(&self) {
+        self.prompted_restarts.fetch_add(1, SeqCst);
         *self.process.lock() = Some(Process::start(&mut self.command.lock()));
+    }
+
+    /// Replaces the command for all later starts.
+    pub fn set_command(&self, command: Command) {
+        *self.command.lock() = command;
+    }
+
+    pub fn restarts(&self) -> usize {
+        self.prompted_restarts.load(SeqCst) + self.unprompted_exits.load(SeqCst)
+    }
+
+    /// Returns what the process has logged since it last started.
+    pub fn log(&self) -> String {
+        self.process.lock().as_ref().map(Process::stderr).unwrap_or_default()
     }
 
     /// Restarts the process if it has exited unprompted. The supervisor thread polls this.
@@ -74,7 +92,7 @@ impl SupervisedProcess {
     /// Stops treating logged errors and failed exits as incidents, until [`Self::forbid_failures`].
     /// The log so far is checked first, so that earlier errors are still reported.
     pub fn allow_failures(&self) {
-        self.check_log(&self.process.lock().as_ref().map(Process::stderr).unwrap_or_default());
+        self.check_log(&self.log());
         self.may_fail.store(true, SeqCst);
     }
 
@@ -87,8 +105,10 @@ impl SupervisedProcess {
     /// while failures are allowed.
     fn check_log(&self, log: &str) {
         let may_fail = self.may_fail.load(SeqCst);
-        let is_alarm =
-            |line: &&str| line.contains("panicked") || (!may_fail && line.contains("ERROR"));
+        // The level follows the time. Later in a line, `ERROR` can be part of PostgreSQL's message.
+        let is_error =
+            |line: &str| line.split_whitespace().take(2).any(|word| word.contains("ERROR"));
+        let is_alarm = |line: &&str| line.contains("panicked") || (!may_fail && is_error(line));
         if let Some(line) = log.lines().find(is_alarm) {
             self.incidents.lock().push(format!("alarms: {} logged {line}", self.name));
         }

@@ -2,15 +2,19 @@
 
 use std::{process::Command, sync::atomic::AtomicBool, time::Duration};
 
+use parking_lot::Mutex;
 use reqwest::{Method, blocking::RequestBuilder};
-use scrollgate_harness::{ADMIN_TOKEN, Call, Signal, client, free_ports, serve, wait_until};
+use scrollgate_harness::{ADMIN_TOKEN, Call, Release, Signal, client, serve, wait_until};
 
-use super::{disk::Disk, process::SupervisedProcess};
+use super::{disk::Disk, host::Host, process::SupervisedProcess};
 
 /// One `scrollgate serve` process. It keeps the same ports and the same disk across restarts.
 pub struct Server {
     pub process: SupervisedProcess,
     pub disk: Disk,
+    pub host: Host,
+    /// The command before it is wrapped for the disk.
+    serve: Mutex<Command>,
     /// The port of the public listener. The private listener uses the next port.
     port: u16,
     /// Set during a rolling restart, from the server's exit until it is ready again. Clients avoid
@@ -21,7 +25,8 @@ pub struct Server {
 impl Server {
     /// Starts a server on a new disk. `configure` adds flags to the `serve` command.
     pub fn start(name: &str, port: u16, configure: impl FnOnce(&mut Command)) -> Self {
-        let disk = Disk::new();
+        let host = Host::new();
+        let disk = Disk::new(&host.boot_id_file());
         let mut serve = serve();
         serve.envs([
             ("SCROLLGATE_LISTEN", &*format!("127.0.0.1:{port}")),
@@ -29,14 +34,24 @@ impl Server {
             ("SCROLLGATE_HINTS_ALLOW_NETWORKS", "127.0.0.1/32"),
             ("SCROLLGATE_RETENTION_INTERVAL", "2s"),
         ]);
+        serve.envs(crate::planted_bugs::variable());
+        host.configure(&mut serve);
         configure(&mut serve);
         let process = SupervisedProcess::start(name, disk.wrap_command(&serve));
-        Self { process, disk, port, is_out_of_rotation: false.into() }
+        Self {
+            process,
+            disk,
+            host,
+            serve: Mutex::new(serve),
+            port,
+            is_out_of_rotation: false.into(),
+        }
     }
 
-    /// Starts a server with both roles on the embedded log.
-    pub fn embedded() -> Self {
-        Self::start("node", free_ports(), |_| {})
+    /// Makes the server's later starts use this release.
+    pub fn select(&self, release: Release) {
+        let mut serve = self.serve.lock();
+        self.process.set_command(self.disk.wrap_command(release.select(&mut serve)));
     }
 
     /// Kills the server, deletes its view and starts it again, so that it rebuilds the view from

@@ -3,7 +3,7 @@
 
 mod bad_rows;
 mod connections;
-mod fixture;
+pub mod fixture;
 mod healing;
 mod init;
 mod restores;

@@ -9,6 +9,7 @@ mod failures;
 pub mod github;
 mod github_repository;
 mod input_topic;
+mod moves;
 mod reconcile;
 mod schemas;
 mod stripe;

@@ -1,7 +1,7 @@
 // Turns the response of `/admin/lanes` into warnings, summary figures and the table of lanes. Whatever the gateway
 // could not find out is shown as unknown, and never as zero or as healthy.
 
-import { badge, count, faint, figure, notice, number, table } from "../common/components.js";
+import { badge, count, duration, faint, figure, notice, number, table } from "../common/components.js";
 
 /**
  * @typedef {object} Lane
@@ -16,7 +16,17 @@ import { badge, count, faint, figure, notice, number, table } from "../common/co
  * @property {{worker: string, writing: boolean, warm: boolean}[] | null} copies
  * @property {{age_seconds: number | null, overdue: boolean} | null} snapshots
  */
-/** @typedef {{lanes: Lane[], workers: number | null, node: string, served_changes: number, streams: number}} Health */
+/**
+ * @typedef {object} Health
+ * @property {Lane[]} lanes
+ * @property {number | null} workers
+ * @property {string} node
+ * @property {number} served_changes
+ * @property {number} streams
+ * @property {boolean} awaits_import
+ * @property {number | null} backup_age_seconds
+ * @property {boolean} backup_overdue
+ */
 
 /** A lane whose lag exceeds this is late. */
 const LATE_SECONDS = 10;
@@ -34,7 +44,7 @@ const isLate = (/** @type {Lane} */ lane) => !lane.settled || (lane.lag_seconds 
 const backlogOf = ({ backlog }, { workers }) => (backlog === 1 && workers ? 0 : backlog);
 
 /** @param {Health} health */
-export function warnings({ lanes, workers }) {
+export function warnings({ lanes, workers, awaits_import }) {
   const missing = lanes.filter((lane) => lane.missing);
   const shardWarnings = [...new Set(missing.map((lane) => lane.shard))].map((shard) => {
     const numbers = missing.filter((lane) => lane.shard === shard).map(({ lane }) => lane);
@@ -42,6 +52,8 @@ export function warnings({ lanes, workers }) {
     return notice("wrong", `Shard ${shard} is not answering.`, effect);
   });
   return [
+    awaits_import &&
+      notice("late", "Waiting for an import.", "Tenants and writers get 503 until it is complete."),
     workers === 0 &&
       notice(
         "wrong",
@@ -82,6 +94,15 @@ function backlogFigure(health) {
   return figure("Backlog", batches, isGrowing ? "late" : "neutral");
 }
 
+/**
+ * A deployment that neither has a backup nor expects one gets no figure.
+ * @param {Health} health
+ */
+function backupFigures({ backup_age_seconds: age, backup_overdue: overdue }) {
+  if (age === null) return overdue ? [figure("Last backup", "None", "late")] : [];
+  return [figure("Last backup", `${duration(age)} ago`, overdue ? "late" : "neutral")];
+}
+
 /** @param {Health} health */
 export const healthFigures = (health) => [
   integrityFigure(health),
@@ -90,6 +111,7 @@ export const healthFigures = (health) => [
     ? figure("Workers", "Unknown", "late")
     : figure("Workers", number(health.workers), health.workers ? "neutral" : "wrong"),
   backlogFigure(health),
+  ...backupFigures(health),
 ];
 
 /** @param {Lane} lane */

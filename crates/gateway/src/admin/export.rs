@@ -36,9 +36,9 @@ const CHUNK_BYTES: usize = 256 * KIB;
 /// No valid line is longer than this, even if every character of its object is escaped.
 const MAX_LINE_BYTES: usize = 4 * OBJECT_BYTES;
 
-/// Export the deployment
+/// Export the deployment, without its cursors
 ///
-/// Returns the file that `scrollgate export` saves: the collections, the latest change to every
+/// Returns the file that `scrollgate export --without-cursors` saves: the collections, the latest change to every
 /// object, the keys' hashes and the hint endpoints. It contains the hint endpoints' secrets.
 ///
 /// The export is complete only if the `kind` of its last line is `end`, and no line has the `kind`

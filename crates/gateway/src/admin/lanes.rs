@@ -1,5 +1,5 @@
 //! `GET /admin/lanes`, which reports each lane's lag, backlog and integrity, the number of workers,
-//! and this gateway's load.
+//! this gateway's load, and the status of backups and imports.
 
 use std::{
     collections::BTreeMap,
@@ -35,6 +35,15 @@ pub struct LaneList {
     /// The number of workers that are running, or `null` if the log does not answer. A worker that
     /// has died is counted for about 6 s more.
     workers: Option<usize>,
+    /// Whether tenants and writers get 503 until an import is complete.
+    // A shard that runs the first release sends neither this field nor the next two.
+    #[serde(default)]
+    awaits_import: bool,
+    /// The age of the last full export that was saved, or `null` if there has been none.
+    backup_age_seconds: Option<f64>,
+    /// Whether `--backup-max-age` is set, and no backup is that recent.
+    #[serde(default)]
+    backup_overdue: bool,
     lanes: Vec<LaneInfo>,
 }
 
@@ -120,6 +129,9 @@ pub async fn list_lanes(
         served_changes: METRICS.served_changes.get(),
         streams: METRICS.streams.get(),
         workers,
+        awaits_import: gateway.control.awaits_import(),
+        backup_age_seconds: gateway.control.backup_age().map(|age| age.as_secs_f64()),
+        backup_overdue: gateway.control.is_backup_overdue(),
         lanes: lanes.collect(),
     })
 }

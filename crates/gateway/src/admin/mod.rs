@@ -1,6 +1,7 @@
 //! The admin API. The listener's middleware checks the operator's role and records the event. Every
 //! handler takes [`Admin`](crate::access::Admin), so it cannot be reached without that check.
 
+mod backup;
 mod collections;
 mod damage;
 mod export;
@@ -13,6 +14,7 @@ mod operators;
 mod partner_keys;
 mod projections;
 mod rejects;
+mod restore;
 mod tenant_alias;
 mod tenants;
 
@@ -20,6 +22,7 @@ use std::sync::Arc;
 
 use utoipa_axum::{router::OpenApiRouter, routes};
 
+pub use self::restore::ImportPart;
 pub use self::{
     lane_copies::LaneCopies, operators::index_event, rejects::index_reject,
     tenant_alias::with_tenant_alias,
@@ -50,6 +53,9 @@ pub fn routes() -> OpenApiRouter<Arc<Gateway>> {
         .routes(routes!(damage::list_damage))
         .routes(routes!(export::export))
         .routes(routes!(import::import))
+        .routes(routes!(backup::create_backup))
+        .routes(routes!(backup::report_saved_backup))
+        .merge(restore::routes())
         .routes(routes!(feeds::empty_feed))
         .routes(routes!(feeds::put_feed_state))
         .routes(routes!(feeds::erase_tenant))

@@ -278,7 +278,7 @@ impl Intake {
         let is_valid = match self.cursor_checks.get() {
             Some(checks) => checks.is_valid(since, id).await?,
             None if view.is_fixed(lane) => {
-                crate::placement::is_valid_in_view(view, since, id).await?
+                crate::placement::is_valid_in_view(view, &self.services.control, since, id).await?
             }
             // This gateway cannot check a lane of another shard. If the cursor has expired, the writer
             // counts the changes as stale.

@@ -8,6 +8,7 @@ use std::sync::{
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
+use scrollgate_control::Control;
 use scrollgate_log::{
     Log, NotCaughtUp, ReadBarrier, Topic,
     format::{CursorQuery, CursorVerdict, WorkerMessage},
@@ -27,6 +28,7 @@ const MAX_OPEN_ANSWERS: usize = 1_000;
 pub struct CursorChecks {
     log: Arc<dyn Log>,
     view: Arc<View>,
+    control: Arc<Control>,
     /// Whether this worker uses the workers topic.
     pub(super) can_ask: AtomicBool,
     /// The queries whose requests are waiting, or were cancelled since the last query.
@@ -35,16 +37,27 @@ pub struct CursorChecks {
 }
 
 /// Returns whether `since` is still a valid cursor of the feed, according to this node's own view.
-pub async fn is_valid_in_view(view: &View, since: Cursor, id: &FeedId) -> Result<bool, Problem> {
+pub async fn is_valid_in_view(
+    view: &View,
+    control: &Control,
+    since: Cursor,
+    id: &FeedId,
+) -> Result<bool, Problem> {
     view.catch_up(view.lane_of(&id.feed.tenant), ReadBarrier::Probe).await?;
-    Ok(view.read(|snapshot| is_valid_in(snapshot, since, id))?)
+    Ok(view.read(|snapshot| is_valid_in(snapshot, control, since, id))?)
 }
 
-fn is_valid_in(snapshot: Snapshot, since: Cursor, id: &FeedId) -> Result<bool, Error> {
-    let feed = snapshot.feed(id)?;
+fn is_valid_in(
+    snapshot: Snapshot,
+    control: &Control,
+    since: Cursor,
+    id: &FeedId,
+) -> Result<bool, Error> {
+    let (feed, catalog) = (snapshot.feed(id)?, control.catalog());
+    let Feed { tenant, collection } = &id.feed;
     Ok(since.is_within(&feed.cursor(since.feed))
         && since.after >= feed.horizon.min_cursor()
-        && !snapshot.is_in_gap(&id.feed.tenant, Some(&id.feed.collection), since.after)?)
+        && !snapshot.is_lost(&catalog.lineage, tenant, Some(collection), since.after)?)
 }
 
 impl CursorChecks {
@@ -52,6 +65,7 @@ impl CursorChecks {
         Self {
             log: Arc::clone(&services.log),
             view: Arc::clone(&services.view),
+            control: Arc::clone(&services.control),
             can_ask: AtomicBool::new(false),
             waiting: Mutex::default(),
             answer_permits: Semaphore::new(MAX_OPEN_ANSWERS).into(),
@@ -62,7 +76,7 @@ impl CursorChecks {
     pub async fn is_valid(&self, since: Cursor, id: &FeedId) -> Result<bool, Problem> {
         let lane = self.view.lane_of(&id.feed.tenant);
         if !self.can_ask.load(Relaxed) || self.view.established().contains(&lane) {
-            return is_valid_in_view(&self.view, since, id).await;
+            return is_valid_in_view(&self.view, &self.control, since, id).await;
         }
         let query = CursorQuery {
             id: rand::random(),
@@ -104,11 +118,12 @@ impl CursorChecks {
         }
         let id = FeedId { feed: Feed { tenant, collection }, incarnation };
         let (log, view) = (Arc::clone(&self.log), Arc::clone(&self.view));
+        let control = Arc::clone(&self.control);
         tokio::spawn(async move {
             let _permit = permit;
             // The barrier begins after the request did, so the answer is as fresh as a local one.
             view.catch_up(lane, ReadBarrier::Probe).await.ok()?;
-            let verdict = match view.read(|snapshot| is_valid_in(snapshot, since, &id)) {
+            let verdict = match view.read(|snapshot| is_valid_in(snapshot, &control, since, &id)) {
                 Ok(true) => CursorVerdict::Valid,
                 Ok(false) => CursorVerdict::Expired,
                 Err(Error::Damaged | Error::Truncated(_)) => CursorVerdict::Damaged,

@@ -66,7 +66,7 @@ pub struct TransactionBuilder<'a> {
     /// The transaction's time, formatted once for all of its lines.
     pub(super) formatted_time: String,
     /// The gap to leave before the first lane sequence that this transaction assigns.
-    pending_gap: Option<SequenceGap>,
+    pub(super) pending_gap: Option<SequenceGap>,
     pub(super) transaction: LaneTransaction,
 }
 
@@ -117,6 +117,7 @@ impl<'a> TransactionBuilder<'a> {
         match &entry.record {
             Ok(InboxRecord::Batch(batch)) => self.decide_batch(batch, entry.position.offset)?,
             Ok(InboxRecord::Command(command)) => self.apply_command(command)?,
+            Ok(InboxRecord::Import(record)) => self.import(record)?,
             Err(cause) => {
                 let detail = format!("inbox offset {}: {cause}", entry.position.offset);
                 self.add_reject(RejectRecord {
@@ -145,12 +146,16 @@ impl<'a> TransactionBuilder<'a> {
 
     /// Returns whether a cursor with this lane sequence comes from changes that the log has lost.
     fn is_lost(&self, Feed { tenant, collection }: &Feed, sequence: u64) -> Result<bool, Error> {
+        let lineage = &self.context.collections.lineage;
+        if let Some(is_lost) = lineage.is_lost(tenant, Some(collection), sequence) {
+            return Ok(is_lost);
+        }
         let overlays = self.context.overlays.iter().chain([&self.transaction.overlay]);
         Ok(sequence > self.transaction.commit_record.sequence
             || overlays
                 .flat_map(|overlay| &overlay.gap)
                 .any(|gap| gap.contains(Some(collection), sequence))
-            || self.context.snapshot.is_in_gap(tenant, Some(collection), sequence)?)
+            || self.context.snapshot.is_lost(lineage, tenant, Some(collection), sequence)?)
     }
 
     pub(super) fn add_reject(&mut self, reject: RejectRecord) {
@@ -164,6 +169,9 @@ impl<'a> TransactionBuilder<'a> {
 
     /// Returns the reason why the feed's collection accepts no writes, if there is one.
     fn unwritable_reason(&self, FeedId { feed, incarnation }: &FeedId) -> Option<RejectReason> {
+        if self.transaction.commit_record.is_importing() {
+            return Some(RejectReason::Importing);
+        }
         if self.context.collections.live(&feed.collection, *incarnation).is_none() {
             return Some(RejectReason::CollectionRemoved);
         }
@@ -310,7 +318,9 @@ impl<'a> TransactionBuilder<'a> {
             .collect();
         for (collection, incarnation) in feeds {
             let feed = Feed { tenant: tenant.clone(), collection };
-            if self.context.unwritable.contains(&feed.collection) {
+            if self.transaction.commit_record.is_importing() {
+                self.add_reject(reject_record(&feed, "erase", RejectReason::Importing));
+            } else if self.context.unwritable.contains(&feed.collection) {
                 self.add_reject(reject_record(&feed, "erase", RejectReason::FeedDamaged));
             } else {
                 self.empty_feed(&FeedId { feed, incarnation }, AfterEmptying::NotLoading)?;
@@ -347,6 +357,17 @@ impl<'a> TransactionBuilder<'a> {
     /// The caller must apply the event to the feed's overlay first, because the record carries the
     /// feed's sequence, count and checksum as they are after the event.
     pub fn add_feed_record(&mut self, id: &FeedId, event: FeedEvent) -> Result<(), Error> {
+        self.add_record(id, event, None)
+    }
+
+    /// Does the same as [`Self::add_feed_record`]. An imported change keeps its position and its time.
+    pub(super) fn add_record(
+        &mut self,
+        id: &FeedId,
+        event: FeedEvent,
+        imported: Option<(u64, Timestamp)>,
+    ) -> Result<(), Error> {
+        let (imported_position, imported_time) = imported.unzip();
         let LaneTransaction { records, overlay, commit_record, .. } = &mut self.transaction;
         // Compaction eventually removes a tombstone, so no commit record may depend on one. It repeats
         // the previous record's numbers instead of taking new ones.
@@ -375,12 +396,12 @@ impl<'a> TransactionBuilder<'a> {
             number: last_record.number,
             lane_sequence: commit_record.sequence,
             sequence: feed.sequence,
-            time: commit_record.time,
+            time: imported_time.unwrap_or(commit_record.time),
             tally: feed.tally,
         };
         records.push((
             Topic::Feed(collection),
-            FeedRecord { tenant, incarnation, metadata, event }.into_record(),
+            FeedRecord { tenant, incarnation, metadata, event, imported_position }.into_record(),
         ));
         Ok(())
     }

@@ -129,9 +129,18 @@ impl TransactionInspector<'_> {
             let is_partly_readable = match &other.partition.topic {
                 Topic::Feed(collection) => {
                     let record = self.last_readable(other, FeedRecord::from_record)?;
-                    let readable = record.map(|record| record.metadata.number);
+                    let metadata = record.map(|record| record.metadata);
+                    let readable = metadata.map(|metadata| metadata.number);
                     let named = last_commit.last_records.get(collection).map(|last| last.number);
-                    if positions.is_blocked { readable > named } else { readable < named }
+                    // A tombstone takes no record number, but has its transaction's lane sequence. If
+                    // that were aborted, the views would hold the tombstone back, and never be drained.
+                    let is_ahead = metadata
+                        .is_some_and(|metadata| metadata.lane_sequence > last_commit.sequence);
+                    if positions.is_blocked {
+                        readable > named || is_ahead
+                    } else {
+                        readable < named
+                    }
                 }
                 // The remaining topic is receipts. Not every batch has a receipt, so a last receipt
                 // that is older than the commit record proves nothing.

@@ -10,7 +10,10 @@ use std::{
 
 use scrollgate_log::{
     Lane, Offset, Reader, Topic,
-    format::{Batch, BatchId, CommandAction, InboxPosition, InboxRecord, Incarnation},
+    format::{
+        Batch, BatchId, CommandAction, ImportRecord, ImportStep, InboxPosition, InboxRecord,
+        Incarnation,
+    },
 };
 use scrollgate_protocol::{CollectionName, limits::MIB};
 use scrollgate_runtime::trace;
@@ -65,8 +68,16 @@ impl InboxEntry {
                 }
                 CommandAction::Erase => Vec::new(),
             },
-            Err(_) => Vec::new(),
+            Ok(InboxRecord::Import(ImportRecord { step: ImportStep::Feeds(feeds), .. })) => {
+                feeds.iter().map(|it| (&it.feed.collection, it.incarnation)).collect()
+            }
+            Ok(InboxRecord::Import(_)) | Err(_) => Vec::new(),
         }
+    }
+
+    pub fn finishes_import(&self) -> bool {
+        let Ok(InboxRecord::Import(record)) = &self.record else { return false };
+        matches!(record.step, ImportStep::Finish { .. })
     }
 
     /// Starts a `decide` span if this is a batch that belongs to a trace. Also replaces the batch's
@@ -258,7 +269,7 @@ impl InboxReader {
             let record = InboxRecord::from_record(&entry.record).map_err(|error| error.to_string());
             let is_repeatable = match &record {
                 Ok(InboxRecord::Batch(batch)) => direct::is_repeatable(batch.mode, &batch.changes),
-                Ok(InboxRecord::Command(_)) => false,
+                Ok(InboxRecord::Command(_) | InboxRecord::Import(_)) => false,
                 Err(_) => true,
             };
             if !is_repeatable {

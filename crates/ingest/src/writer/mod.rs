@@ -12,11 +12,14 @@
 //! 4. Run one step of a retention pass, if a pass is in progress or due ([`retention`]).
 //! 5. Run one step of a fill, if a new projection does not cover the lane's data yet ([`projections`]).
 //!
+//! Steps 4 and 5 wait while the lane is open for an [`import`].
+//!
 //! Any error ends the writer. [`crate::lanes`] describes what happens next.
 
 mod builder;
 mod error;
 pub mod hanging;
+mod import;
 mod inbox;
 mod limiter;
 mod overlay;
@@ -38,7 +41,7 @@ use scrollgate_log::{
     Lane, Topic, TransactionalProducer,
     format::{CommitRecord, InboxRecord, SequenceGap},
 };
-use scrollgate_protocol::{CollectionName, Timestamp};
+use scrollgate_protocol::CollectionName;
 use scrollgate_runtime::TaskGroup;
 use scrollgate_services::Services;
 use scrollgate_view::{LaneStatus, RecordLoss};
@@ -169,24 +172,36 @@ impl Writer<'_> {
             if self.conflicts_with_view(&self.services.view.status(self.lane).borrow()) {
                 return Err(WriterError::LogChanged);
             }
-            self.adopt_projections()?;
+            if !self.last_commit.is_importing() {
+                self.adopt_projections()?;
+            }
+            if entries.iter().any(InboxEntry::finishes_import) {
+                self.prepare_to_finish_import()?;
+            }
             if !entries.is_empty() {
-                // The spans end when they are dropped, after the commit.
-                let _spans: Vec<_> =
-                    entries.iter_mut().filter_map(|entry| entry.start_span(self.lane)).collect();
-                self.check_new_collections(&entries)?;
-                let transaction = self.decide(&mut entries)?;
-                self.commit(transaction)?;
+                self.decide_and_commit(&mut entries)?;
             }
             drop(permit);
             // A command may have emptied a feed, whose records then need tombstones.
             if entries.iter().any(|entry| matches!(entry.record, Ok(InboxRecord::Command(_)))) {
                 self.next_retention_pass_at = Instant::now();
             }
-            self.advance_retention_pass()?;
-            self.advance_fill()?;
+            if !self.last_commit.is_importing() {
+                self.advance_retention_pass()?;
+                self.advance_fill()?;
+            }
             self.drop_applied_overlays();
         }
+    }
+
+    /// Decides `entries` in one transaction.
+    fn decide_and_commit(&mut self, entries: &mut Vec<InboxEntry>) -> Result<(), WriterError> {
+        // The spans end when they are dropped, after the commit.
+        let _spans: Vec<_> =
+            entries.iter_mut().filter_map(|entry| entry.start_span(self.lane)).collect();
+        self.check_new_collections(entries)?;
+        let transaction = self.decide(entries)?;
+        self.commit(transaction)
     }
 
     /// Returns the entries for the next transaction, once it may begin. An idle lane has none.
@@ -412,7 +427,7 @@ impl Writer<'_> {
                     context,
                     &self.last_commit,
                     needs_gap.then(new_gap),
-                    Timestamp::now(),
+                    self.tasks.now(),
                 );
                 let output = fill(&mut builder)?;
                 Ok(Some((builder.finish(), output)))

@@ -63,7 +63,8 @@ impl<'a> Writer<'a> {
             wait(tasks, async { Ok(services.control.catch_up().await?) })?;
         }
         let stored_lanes = (services.control.level() >= 2).then(|| services.log.lanes());
-        let ResumePoint { commit_record, gap, losses } = recovered.resume_point(lane, stored_lanes);
+        let ResumePoint { commit_record, gap, losses } =
+            recovered.resume_point(lane, stored_lanes, tasks.now());
         let own_sequence = Some(commit_record.sequence)
             .filter(|&sequence| gap.is_some() || own_sequence == Some(sequence));
         // Kafka lets a producer continue into a recreated topic. These offsets let it detect that.
@@ -169,13 +170,13 @@ impl RecoveredState {
 
     /// Reconciles the lane's last commit record with what the feed partitions actually hold.
     /// `stored_lanes` is the number of lanes if the log is at format level 2, and otherwise `None`.
-    fn resume_point(&self, lane: Lane, stored_lanes: Option<Lane>) -> ResumePoint {
+    fn resume_point(&self, lane: Lane, stored_lanes: Option<Lane>, now: Timestamp) -> ResumePoint {
         // There is no commit record if the lane is new, or if the positions topic was deleted.
         let new_generation =
             || CommitRecord { generation: rand::random(), ..CommitRecord::default() };
         let mut commit_record =
             self.status.last_commit.as_deref().cloned().unwrap_or_else(new_generation);
-        commit_record.time = commit_record.time.max(Timestamp::now());
+        commit_record.time = commit_record.time.max(now);
         commit_record.lanes = commit_record.lanes.or(stored_lanes);
         let mut losses = self.status.losses();
         let last_committed = commit_record.sequence;

@@ -156,11 +156,10 @@ impl Log for EmbeddedLog {
         self.ensure_history(collection, history).await
     }
 
-    async fn tombstone_lifetime(
-        &self,
-        _collection: &CollectionName,
-        history: Duration,
-    ) -> Result<Duration> {
+    async fn tombstone_lifetime(&self, topic: &Topic, history: Duration) -> Result<Duration> {
+        if *topic == Topic::Control {
+            return Ok(Duration::MAX);
+        }
         Ok(history.saturating_add(Duration::from_millis(compaction::TOMBSTONE_DELAY_MILLIS)))
     }
 

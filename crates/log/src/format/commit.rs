@@ -7,7 +7,8 @@ use scrollgate_protocol::{CollectionName, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Coverage, FIRST_VERSION, MalformedRecord, SequenceGap, from_json_record, versioned_json_record,
+    Coverage, FIRST_VERSION, ImportProgress, MalformedRecord, SequenceGap, from_json_record,
+    versioned_json_record,
 };
 use crate::{Lane, Offset, Record};
 
@@ -22,7 +23,8 @@ use crate::{Lane, Offset, Record};
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CommitRecord {
     /// A random number that is chosen for the lane's first commit record. If the lane's commit
-    /// records are lost, the next writer chooses a new one, which expires account cursors.
+    /// records are lost, the next writer chooses a new one, which expires account cursors. An import
+    /// sets it to 0.
     pub generation: u64,
     /// The highest lane sequence that has been assigned.
     pub sequence: u64,
@@ -47,6 +49,9 @@ pub struct CommitRecord {
     /// The projections whose feeds the lane's writer keeps up to date. It is empty at format level 1.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub projections: Vec<Coverage>,
+    /// Set once an import has opened the lane, which needs format level 2.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub import: Option<ImportProgress>,
 }
 
 fn is_zero(number: &u64) -> bool {

@@ -7,6 +7,7 @@
 //! | change | `["tenant",incarnation,"id"]` | the change's line, without a cursor |
 //! | horizon | `["tenant",incarnation]` | the [`Horizon`] |
 //! | tombstone | `["tenant",incarnation,"id"]` | none |
+//! | epoch | `["tenant",incarnation,null]` | the epoch of an imported feed, as a number |
 //!
 //! A delete is a change with a value, and not a tombstone. Compaction would eventually remove a
 //! tombstone. Readers would then miss the delete, and the version that stops a late upsert from
@@ -14,7 +15,7 @@
 
 use borsh::{BorshDeserialize, BorshSerialize};
 use bytes::Bytes;
-use scrollgate_protocol::{Digest, ObjectId, Tally, Tenant, Timestamp, Version, line};
+use scrollgate_protocol::{Digest, Epoch, ObjectId, Tally, Tenant, Timestamp, Version, line};
 use serde::Serialize;
 
 use super::{Incarnation, MalformedRecord, decode_header, encode_header, encode_level_2_header};
@@ -28,6 +29,8 @@ pub struct FeedRecord {
     pub incarnation: Incarnation,
     pub metadata: RecordMetadata,
     pub event: FeedEvent,
+    /// For an imported change, the lane sequence that it was first written with. It needs format level 2.
+    pub imported_position: Option<u64>,
 }
 
 /// What a [`FeedRecord`] does to its feed.
@@ -50,6 +53,8 @@ pub enum FeedEvent {
     /// Compaction removes the tombstone too, so it is not assigned numbers of its own. Its metadata
     /// repeats the most recently assigned numbers.
     Tombstone { id: ObjectId },
+    /// Gives an imported feed the epoch that its cursors already have. It needs format level 2.
+    Epoch(Epoch),
 }
 
 /// The lane sequences up to which a feed has been emptied and purged, and whether it is loading.
@@ -168,6 +173,18 @@ enum FeedHeader {
         traceparent: Option<String>,
         erasure: Erasure,
     },
+    /// It has format version 2.
+    ImportedChange {
+        metadata: RecordMetadata,
+        state: ObjectState,
+        erasure: Option<Erasure>,
+        position: u64,
+    },
+    /// It has format version 2.
+    Epoch {
+        metadata: RecordMetadata,
+        epoch: Epoch,
+    },
 }
 
 impl FeedHeader {
@@ -181,18 +198,26 @@ impl FeedHeader {
             } => {
                 encode_level_2_header(&Self::ErasedChange { metadata, state, traceparent, erasure })
             }
+            header @ (Self::ImportedChange { .. } | Self::Epoch { .. }) => {
+                encode_level_2_header(&header)
+            }
             header => encode_header(&header),
         }
     }
 
-    /// Reverses [`Self::encode`], so the result is never [`Self::ErasedChange`].
-    fn decode(record: &Record) -> Result<Self, MalformedRecord> {
+    /// Reverses [`Self::encode`], and returns every kind of change as [`Self::Change`]. The second value
+    /// is the position of an imported change.
+    fn decode(record: &Record) -> Result<(Self, Option<u64>), MalformedRecord> {
         Ok(match decode_header(record)? {
             Self::ErasedChange { metadata, state, traceparent, erasure } => {
                 let state = ObjectState { erasure: Some(erasure), ..state };
-                Self::Change { metadata, state, traceparent }
+                (Self::Change { metadata, state, traceparent }, None)
             }
-            header => header,
+            Self::ImportedChange { metadata, state, erasure, position } => {
+                let state = ObjectState { erasure, ..state };
+                (Self::Change { metadata, state, traceparent: None }, Some(position))
+            }
+            header => (header, None),
         })
     }
 }
@@ -216,15 +241,26 @@ fn parse_object_key(key: &[u8]) -> Result<(Tenant, Incarnation, ObjectId), Malfo
 }
 
 impl FeedRecord {
+    /// Returns the lane sequence by which cursors, horizons and erasures refer to this change. The one in
+    /// the metadata orders the records of this log, and differs from it only for an imported change.
+    pub fn position(&self) -> u64 {
+        self.imported_position.unwrap_or(self.metadata.lane_sequence)
+    }
+
     /// Encodes the record for its collection's feed topic.
     pub fn into_record(self) -> Record {
-        let Self { tenant, incarnation, metadata, event } = self;
+        let Self { tenant, incarnation, metadata, event, imported_position } = self;
         let (key, header, value) = match event {
-            FeedEvent::Change { id, state, traceparent, line } => (
-                to_json((tenant, incarnation, id)),
-                FeedHeader::Change { metadata, state, traceparent },
-                Some(line),
-            ),
+            FeedEvent::Change { id, state, traceparent, line } => {
+                let erasure = state.erasure;
+                let header = match imported_position {
+                    Some(position) => {
+                        FeedHeader::ImportedChange { metadata, state, erasure, position }
+                    }
+                    None => FeedHeader::Change { metadata, state, traceparent },
+                };
+                (to_json((tenant, incarnation, id)), header, Some(line))
+            }
             FeedEvent::Horizon(horizon) => (
                 to_json((tenant, incarnation)),
                 FeedHeader::Horizon { metadata, horizon },
@@ -233,35 +269,41 @@ impl FeedRecord {
             FeedEvent::Tombstone { id } => {
                 (to_json((tenant, incarnation, id)), FeedHeader::Tombstone { metadata }, None)
             }
+            FeedEvent::Epoch(epoch) => (
+                to_json((tenant, incarnation, ())),
+                FeedHeader::Epoch { metadata, epoch },
+                Some(to_json(epoch)),
+            ),
         };
         Record { key, value, header: header.encode() }
     }
 
     /// Decodes a record of a feed topic.
     pub fn from_record(record: &Record) -> Result<Self, MalformedRecord> {
-        let object_key = || parse_object_key(&record.key);
-        match (FeedHeader::decode(record)?, record.value.clone()) {
+        let (header, imported_position) = FeedHeader::decode(record)?;
+        let (tenant, incarnation, metadata, event) = match (header, record.value.clone()) {
             (FeedHeader::Change { metadata, state, traceparent }, Some(line))
                 if line::is_change(&line) =>
             {
-                let (tenant, incarnation, id) = object_key()?;
-                Ok(Self {
-                    tenant,
-                    incarnation,
-                    metadata,
-                    event: FeedEvent::Change { id, state, traceparent, line },
-                })
+                let (tenant, incarnation, id) = parse_object_key(&record.key)?;
+                (tenant, incarnation, metadata, FeedEvent::Change { id, state, traceparent, line })
             }
             (FeedHeader::Horizon { metadata, horizon }, Some(_)) => {
                 let (tenant, incarnation) =
                     serde_json::from_slice(&record.key).map_err(MalformedRecord::new)?;
-                Ok(Self { tenant, incarnation, metadata, event: FeedEvent::Horizon(horizon) })
+                (tenant, incarnation, metadata, FeedEvent::Horizon(horizon))
             }
             (FeedHeader::Tombstone { metadata }, None) => {
-                let (tenant, incarnation, id) = object_key()?;
-                Ok(Self { tenant, incarnation, metadata, event: FeedEvent::Tombstone { id } })
+                let (tenant, incarnation, id) = parse_object_key(&record.key)?;
+                (tenant, incarnation, metadata, FeedEvent::Tombstone { id })
             }
-            _ => Err(MalformedRecord::new("its value does not match its header")),
-        }
+            (FeedHeader::Epoch { metadata, epoch }, Some(_)) => {
+                let (tenant, incarnation, ()) =
+                    serde_json::from_slice(&record.key).map_err(MalformedRecord::new)?;
+                (tenant, incarnation, metadata, FeedEvent::Epoch(epoch))
+            }
+            _ => return Err(MalformedRecord::new("its value does not match its header")),
+        };
+        Ok(Self { tenant, incarnation, metadata, event, imported_position })
     }
 }

@@ -5,7 +5,8 @@ use borsh::{BorshDeserialize, BorshSerialize};
 use scrollgate_protocol::{Change, CollectionName, Epoch, Origin, Tenant};
 
 use super::{
-    MalformedRecord, encode_header, encode_level_2_header, from_borsh, header_and_value, to_borsh,
+    ImportRecord, MalformedRecord, encode_header, encode_level_2_header, from_borsh,
+    header_and_value, to_borsh,
 };
 use crate::Record;
 
@@ -109,6 +110,7 @@ pub enum CommandAction {
 pub enum InboxRecord {
     Batch(Batch),
     Command(Command),
+    Import(ImportRecord),
 }
 
 /// The part of an inbox record's header that follows the version byte. It gives the value's type.
@@ -118,6 +120,8 @@ enum InboxHeader {
     Command,
     /// A batch, followed by the indexes of its erasures. It has format version 2.
     BatchWithErasures,
+    /// It has format version 2.
+    Import,
 }
 
 impl Batch {
@@ -155,8 +159,19 @@ impl Command {
     }
 }
 
+impl ImportRecord {
+    /// Encodes the step for the inbox.
+    pub fn to_record(&self) -> Record {
+        Record {
+            key: to_borsh(&self.id),
+            value: Some(to_borsh(self)),
+            header: encode_level_2_header(&InboxHeader::Import),
+        }
+    }
+}
+
 impl InboxRecord {
-    /// Decodes a record that [`Batch::to_record`] or [`Command::to_record`] created.
+    /// Decodes a record of the inbox.
     pub fn from_record(record: &Record) -> Result<Self, MalformedRecord> {
         match header_and_value(record)? {
             (InboxHeader::Batch, value) => from_borsh(value).map(Self::Batch),
@@ -164,6 +179,7 @@ impl InboxRecord {
                 Batch::decode_with_erasures(value).map(Self::Batch)
             }
             (InboxHeader::Command, value) => from_borsh(value).map(Self::Command),
+            (InboxHeader::Import, value) => from_borsh(value).map(Self::Import),
         }
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! | topic | type | key | value | header, after the version |
 //! | --- | --- | --- | --- | --- |
-//! | inbox | [`InboxRecord`] | [`BatchId`], Borsh | Borsh | batch or command |
+//! | inbox | [`InboxRecord`] | [`BatchId`], Borsh | Borsh | batch, command or import |
 //! | feed | [`FeedRecord`] | JSON array | JSON | kind, [`RecordMetadata`] and state |
 //! | positions | [`CommitRecord`] | `position` | JSON | nothing |
 //! | positions | [`SequenceGap`] | `gap/N` | JSON | nothing |
@@ -38,6 +38,7 @@ mod deployment;
 mod event;
 mod feed;
 mod gap;
+mod import;
 mod inbox;
 mod outcome;
 mod workers;
@@ -57,6 +58,10 @@ pub use feed::{
     ContentHashes, Erasure, FeedEvent, FeedRecord, Horizon, ObjectState, RecordMetadata,
 };
 pub use gap::SequenceGap;
+pub use import::{
+    ExportId, ImportProgress, ImportRecord, ImportStep, ImportedChange, ImportedFeed,
+    MAX_IMPORTED_POSITION,
+};
 pub use inbox::{
     Batch, BatchId, Command, CommandAction, InboxRecord, Incarnation, QueuedChange, WriteMode,
 };

@@ -37,11 +37,13 @@ pub enum RejectReason {
     FeedDamaged,
     /// An erasure is older than the live object. It needs format level 2.
     StaleErasure,
+    /// The change was accepted just as an import began. It needs format level 2.
+    Importing,
 }
 
 impl ChangeOutcome {
     /// A receipt encodes each outcome as its index in this array, so add new outcomes at the end.
-    const BY_BYTE: [Self; 8] = [
+    const BY_BYTE: [Self; 9] = [
         Self::Applied,
         Self::Unchanged,
         Self::Stale,
@@ -50,6 +52,7 @@ impl ChangeOutcome {
         Self::Rejected(RejectReason::CollectionRemoved),
         Self::Rejected(RejectReason::FeedDamaged),
         Self::Rejected(RejectReason::StaleErasure),
+        Self::Rejected(RejectReason::Importing),
     ];
 
     fn byte(&self) -> u8 {
@@ -66,6 +69,7 @@ impl RejectReason {
             Self::CollectionRemoved => "collection_removed",
             Self::FeedDamaged => "feed_damaged",
             Self::StaleErasure => "stale_erasure",
+            Self::Importing => "importing",
         }
     }
 
@@ -92,6 +96,10 @@ impl RejectReason {
             Self::StaleErasure => {
                 "the stored object is newer than this erasure, so nothing was erased; \
                  to erase it anyway, send the erasure without `version` and without a `mode`"
+            }
+            Self::Importing => {
+                "an import began before the change was decided; \
+                 send the change again once the import is complete"
             }
         }
     }

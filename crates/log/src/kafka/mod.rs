@@ -169,6 +169,10 @@ impl Log for KafkaLog {
         self.lingering_appender.get_or_try_init(create).await?.append(partition, record).await
     }
 
+    fn can_leave_transactions_hanging(&self) -> bool {
+        true
+    }
+
     async fn high_watermarks(&self, partitions: &[Partition]) -> Result<Vec<Result<Offset>>> {
         fetch_offsets(&self.watermarks, partitions, KafkaOffset::End).await
     }
@@ -220,12 +224,8 @@ impl Log for KafkaLog {
             .await
     }
 
-    async fn tombstone_lifetime(
-        &self,
-        collection: &CollectionName,
-        _history: Duration,
-    ) -> Result<Duration> {
-        self.topics.tombstone_lifetime(&Topic::Feed(collection.clone())).await
+    async fn tombstone_lifetime(&self, topic: &Topic, _history: Duration) -> Result<Duration> {
+        self.topics.tombstone_lifetime(topic).await
     }
 
     async fn retain_events(&self, retention: Option<Duration>) -> Result<()> {

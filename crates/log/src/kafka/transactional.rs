@@ -21,6 +21,7 @@ use rdkafka::{
     error::RDKafkaErrorCode,
     producer::{BaseProducer, BaseRecord, Producer},
 };
+use scrollgate_runtime::PlantedBug;
 
 use super::{
     client::{self, DropInBackground, failed_to},
@@ -78,9 +79,13 @@ impl KafkaTransactionalProducer {
     ) -> Result<Self> {
         let is_slow = LAST_SLOW_COMMIT.lock().is_some_and(|at| at.elapsed() < SLOW_PERIOD);
         let backoff = if is_slow { SLOW_RETRY_BACKOFF } else { RETRY_BACKOFF };
+        let mut transactional_id = format!("{}.{name}", settings.prefix);
+        if PlantedBug::NoFencing.is_active() {
+            transactional_id += &format!(".{}", std::process::id());
+        }
         let mut config = settings.producer_config();
         config
-            .set("transactional.id", format!("{}.{name}", settings.prefix))
+            .set("transactional.id", transactional_id)
             .set("transaction.timeout.ms", TRANSACTION_TIMEOUT.as_millis().to_string())
             .set("retry.backoff.ms", backoff.as_millis().to_string())
             .set("retry.backoff.max.ms", SLOW_RETRY_BACKOFF.as_millis().to_string())

@@ -98,8 +98,8 @@ pub struct Config {
     #[serde(alias = "topic-prefix")]
     pub topic_prefix: String,
 
-    /// The number of lanes. Tenants are divided among the lanes, which are written in parallel. It
-    /// cannot be changed after the first start [default: 12]
+    /// The number of lanes. Tenants are divided among the lanes, which are written in parallel. Only
+    /// an export and an import can change it [default: 12]
     #[arg(long, env = "SCROLLGATE_LANES")]
     pub lanes: Lane,
 
@@ -125,6 +125,23 @@ pub struct Config {
     /// The age at which a snapshot is removed, even if there is no newer one [default: 3d]
     #[arg(long, env = "SCROLLGATE_SNAPSHOT_RETENTION", value_name = "DURATION")]
     pub snapshot_retention: Interval,
+
+    /// Answer tenants and writers with 503, and run no source, until `scrollgate import` is complete. Set
+    /// it on every node of a new deployment. It has no effect afterwards
+    #[arg(
+        long,
+        env = "SCROLLGATE_AWAIT_IMPORT",
+        value_name = "BOOL",
+        num_args = 0..=1,
+        default_missing_value = "true"
+    )]
+    #[serde(alias = "await-import")]
+    pub await_import: Option<bool>,
+
+    /// The age of the last full export at which the alert ScrollgateBackupTooOld fires. If omitted, it
+    /// never does
+    #[arg(long, env = "SCROLLGATE_BACKUP_MAX_AGE", value_name = "DURATION")]
+    pub backup_max_age: Option<Period>,
 
     /// How often to look for expired history and deletes, and remove them [default: 1m]
     #[arg(long, env = "SCROLLGATE_RETENTION_INTERVAL", value_name = "DURATION")]
@@ -227,6 +244,8 @@ impl Default for Config {
             snapshot_interval: Interval(Duration::from_hours(6)),
             snapshot_retention: Interval(Duration::from_hours(3 * 24)),
             retention_interval: Interval(Duration::from_mins(1)),
+            await_import: None,
+            backup_max_age: None,
             event_retention: None,
             consumer_retention: scrollgate_protocol::Period::hours(30 * 24),
             standby_delay: Interval(Duration::from_mins(5)),

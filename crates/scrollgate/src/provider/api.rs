@@ -188,17 +188,21 @@ impl ApiClient {
     /// Sends a GET request, and returns a 200 response with its body unread, for the caller to
     /// stream. Any other status is an error.
     pub async fn download(&self, path: &[&str]) -> Result<reqwest::Response> {
-        let response = self
-            .request(Method::GET, path)
-            .send()
-            .await
-            .map_err(|error| self.no_response_error(&error))?;
+        self.open(self.request(Method::GET, path)).await?.map_err(|refusal| refusal.to_error())
+    }
+
+    /// Does the same as [`Self::download`] for any request, but returns another status as the inner error.
+    pub async fn open(
+        &self,
+        request: RequestBuilder,
+    ) -> Result<Result<reqwest::Response, ApiResponse>> {
+        let response = request.send().await.map_err(|error| self.no_response_error(&error))?;
         let status = response.status();
         if status == StatusCode::OK {
-            return Ok(response);
+            return Ok(Ok(response));
         }
         let body = response.json().await.unwrap_or_default();
-        Err(ApiResponse { status, body, next_query: None }.to_error())
+        Ok(Err(ApiResponse { status, body, next_query: None }))
     }
 
     fn no_response_error(&self, error: &reqwest::Error) -> anyhow::Error {

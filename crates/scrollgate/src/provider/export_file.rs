@@ -1,4 +1,4 @@
-//! Reads and validates an export file, for both `export` and `import`. The format is defined in
+//! Reads and validates an export file without cursors, for both `export` and `import`. The format is defined in
 //! [`scrollgate_control::backup`].
 
 use std::{
@@ -23,10 +23,10 @@ const MAX_LINE_BYTES: u64 = 8 * MIB as u64;
 #[derive(Default, Serialize)]
 pub struct ExportSummary {
     pub collections: u64,
-    feeds: u64,
-    objects: u64,
-    keys: u64,
-    endpoints: u64,
+    pub feeds: u64,
+    pub objects: u64,
+    pub keys: u64,
+    pub endpoints: u64,
 }
 
 impl ExportSummary {

@@ -1,6 +1,10 @@
-//! `scrollgate import`, which loads an export file into a deployment and verifies every feed.
+//! `scrollgate import`, which loads an export file into a deployment and verifies every feed. A file
+//! that keeps cursors is loaded by [`super::restore`], and any other through the ordinary admin routes.
 
-use std::{mem, path::PathBuf};
+use std::{
+    mem,
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
@@ -11,7 +15,10 @@ use serde_json::{Value, json};
 
 use super::{
     ApiClient, CommonArgs,
+    backup_file::BackupFile,
     export_file::{ExportSummary, read_lines},
+    export_location::ExportLocation,
+    restore::{release, restore},
     split::CHUNK_BYTES,
 };
 use crate::config::ADMIN_TOKEN;
@@ -22,30 +29,50 @@ const MAX_FEEDS_PER_CHUNK: usize = 1_000;
 /// The arguments of `scrollgate import`.
 #[derive(Args)]
 pub struct Import {
-    /// A file written by `scrollgate export`
+    /// A file written by `scrollgate export`, or its URL in an object store
     file: PathBuf,
+    /// Do not complete the import, because a file from `export --since` is to follow. Tenants and writers
+    /// get 503 until then
+    #[arg(long)]
+    keep_waiting: bool,
     #[command(flatten)]
     common: CommonArgs,
 }
 
 impl Import {
     /// Validates the whole file, and then imports it.
-    ///
-    /// The collections stay in the loading state until every feed has been verified. An interrupted
-    /// import therefore never shows a tenant an incomplete feed, and can be run again.
     pub async fn run(self) -> Result<()> {
         let api = self.common.client(&[ADMIN_TOKEN])?;
-        let summary = ExportSummary::from_file(&self.file)
-            .with_context(|| self.file.display().to_string())?;
+        let file = ExportLocation::parse(&self.file, None)?;
+        let file_name = || file.to_string();
+        let (path, _download) = file.fetch().await.with_context(file_name)?;
+        if let Some(backup) = BackupFile::validate(&path).with_context(file_name)? {
+            let is_new = restore(&api, &path, &backup, self.keep_waiting).await?;
+            let verb = if is_new { "imported and verified" } else { "had already imported" };
+            return backup.summary.report(self.common.output, verb);
+        }
+        let summary = ExportSummary::from_file(&path).with_context(file_name)?;
+        ensure!(!self.keep_waiting, "--keep-waiting needs an export that keeps cursors");
+        Self::import_without_cursors(&api, &path, &summary).await?;
+        release(&api).await?;
+        summary.report(self.common.output, "imported and verified")
+    }
 
+    /// The collections stay in the loading state until every feed has been verified. An interrupted
+    /// import therefore never shows a tenant an incomplete feed, and can be run again.
+    async fn import_without_cursors(
+        api: &ApiClient,
+        path: &Path,
+        summary: &ExportSummary,
+    ) -> Result<()> {
         // The collections directly follow the `start` line.
         let mut collections = Vec::new();
-        for line in read_lines(&self.file)?.skip(1).take(summary.collections as usize) {
+        for line in read_lines(path)?.skip(1).take(summary.collections as usize) {
             if let Some(ExportLine::Collection(collection)) = ExportLine::read(&line?)? {
                 collections.push(collection);
             }
         }
-        ensure_no_served_data(&api, &collections).await?;
+        ensure_no_served_data(api, &collections).await?;
         for collection in &collections {
             let Collection { name, id_field, history, tombstone_retention, .. } = collection;
             let mut settings = json!({
@@ -61,34 +88,34 @@ impl Import {
             for (name, stored) in &collection.projections {
                 settings["projections"][&**name] = json!(stored.definition);
             }
-            put_collection(&api, name, &settings).await?;
+            put_collection(api, name, &settings).await?;
         }
 
         // A schema only warns until the end, because some objects may be older than it.
         for Collection { name, schema, .. } in &collections {
             if schema.is_some() {
-                put_collection(&api, name, &json!({ "schema": schema, "schema_mode": "warn" }))
+                put_collection(api, name, &json!({ "schema": schema, "schema_mode": "warn" }))
                     .await?;
             }
         }
 
         let mut chunk = ImportChunk::default();
-        for line in read_lines(&self.file)? {
+        for line in read_lines(path)? {
             let line = line?;
             match ExportLine::read(&line)? {
                 // The line is a change.
                 None => chunk.changes.extend(line.iter().chain(b"\n")),
                 Some(feed @ ExportLine::Feed { .. }) => chunk.feeds.push(feed),
                 Some(ExportLine::Key(_) | ExportLine::PartnerKey(_) | ExportLine::Endpoint(_)) => {
-                    send(&api, Method::POST, &["admin", "import"], line).await?;
+                    send(api, Method::POST, &["admin", "import"], line).await?;
                 }
                 Some(_) => {}
             }
             if chunk.changes.len() >= CHUNK_BYTES || chunk.feeds.len() >= MAX_FEEDS_PER_CHUNK {
-                mem::take(&mut chunk).send_and_verify(&api).await?;
+                mem::take(&mut chunk).send_and_verify(api).await?;
             }
         }
-        chunk.send_and_verify(&api).await?;
+        chunk.send_and_verify(api).await?;
 
         // Restore the loading state and the schema mode that each collection had when it was exported.
         for Collection { name, loading, schema, schema_mode, .. } in &collections {
@@ -96,9 +123,9 @@ impl Import {
             if schema.is_some() {
                 settings["schema_mode"] = json!(schema_mode);
             }
-            put_collection(&api, name, &settings).await?;
+            put_collection(api, name, &settings).await?;
         }
-        summary.report(self.common.output, "imported and verified")
+        Ok(())
     }
 }
 

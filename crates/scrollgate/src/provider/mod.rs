@@ -2,6 +2,7 @@
 //! calls the private listener of a running server.
 
 mod api;
+mod backup_file;
 mod collection;
 mod confirm;
 mod consumers;
@@ -10,6 +11,7 @@ mod erase;
 mod events;
 mod export;
 mod export_file;
+mod export_location;
 mod import;
 mod input;
 mod key;
@@ -19,6 +21,7 @@ mod progress;
 mod projection;
 mod push;
 mod reconcile;
+mod restore;
 mod resync;
 mod schema_check;
 mod split;

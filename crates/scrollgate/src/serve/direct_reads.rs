@@ -11,6 +11,7 @@ use axum::{
     response::Response,
 };
 use futures_util::{FutureExt, future::BoxFuture};
+use scrollgate_control::Control;
 use scrollgate_gateway::{DIRECT_ROUTE, Gateway, is_direct_read, read_directly};
 use scrollgate_web::observe_without_span;
 use tower::{Layer, ServiceExt, service_fn};
@@ -22,17 +23,26 @@ use crate::telemetry::needs_request_spans;
 /// Serves `GET /feed/{collection}` on the public listener.
 pub struct DirectReads {
     gateway: Arc<Gateway>,
+    control: Arc<Control>,
     cors: Option<CorsLayer>,
 }
 
 impl DirectReads {
     /// Returns `None` if every request needs a span, and so has to pass the router.
-    pub fn new(gateway: &Arc<Gateway>, cors: Option<CorsLayer>) -> Option<Self> {
-        (!needs_request_spans()).then(|| Self { gateway: Arc::clone(gateway), cors })
+    pub fn new(
+        gateway: &Arc<Gateway>,
+        control: &Arc<Control>,
+        cors: Option<CorsLayer>,
+    ) -> Option<Self> {
+        (!needs_request_spans()).then(|| Self {
+            gateway: Arc::clone(gateway),
+            control: Arc::clone(control),
+            cors,
+        })
     }
 
     pub fn accepts<B>(&self, request: &Request<B>) -> bool {
-        is_direct_read(request) && !has_portal_token(request)
+        is_direct_read(request) && !has_portal_token(request) && !self.control.awaits_import()
     }
 
     /// Responds to a request that [`Self::accepts`].

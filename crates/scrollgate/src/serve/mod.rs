@@ -6,6 +6,7 @@ mod data_dir;
 mod deployment;
 mod direct_reads;
 mod guard;
+mod import_gate;
 mod listener;
 mod node;
 mod openapi;

@@ -41,7 +41,7 @@ const RETRY_DELAY: Duration = Duration::from_millis(500);
 
 /// The running components of a `serve` process, which its routes use.
 pub struct Node {
-    control: Arc<Control>,
+    pub control: Arc<Control>,
     view: Arc<View>,
     /// Every node has an intake, because the gateway's admin API also writes to the inbox.
     pub intake: Arc<Intake>,
@@ -68,6 +68,11 @@ impl Node {
         let sources = config.parse_sources()?;
         let log = open_log(config, data_dir, startup, tasks).await?;
         let control = Control::start(&log, tasks)?;
+        if config.await_import == Some(true) {
+            control.expect_import();
+        }
+        let backup_max_age = config.backup_max_age.as_ref().map(|age| age.duration());
+        scrollgate_control::register_backup_metrics(backup_max_age);
         let topics = TopicMonitor::start(&log, &control, retention_interval, tasks);
         let events = Arc::new(EventLog::new(&log, &control, &topics));
         if config.has_role(Role::Gateway) {
@@ -174,7 +179,12 @@ impl Node {
     pub fn check_ready(&self) -> Result<(), String> {
         self.control.check_complete().map_err(|reason| reason.to_string())?;
         self.view.check_ready()?;
-        self.ingest.as_ref().map_or(Ok(()), |(ingest, _)| ingest.check_ready())
+        self.ingest.as_ref().map_or(Ok(()), |(ingest, _)| ingest.check_ready())?;
+        // Without --await-import the node stays ready, so that the import can pass a load balancer.
+        if self.control.expects_import() && self.control.awaits_import() {
+            return Err(super::import_gate::AWAITING_IMPORT.into());
+        }
+        Ok(())
     }
 }
 

@@ -18,6 +18,7 @@ use super::{
     Node, deployment,
     direct_reads::DirectReads,
     guard::Guard,
+    import_gate::with_import_gate,
     openapi,
     operations::{node_routes, process_routes},
     startup::Startup,
@@ -82,12 +83,15 @@ impl Routes {
         // This layer is what authenticates operators, so it must come after every route.
         let guard = Guard::layer(startup);
         let [public, private] = [public, private].map(|router| router.route_layer(guard.clone()));
+        let public = with_import_gate(public, Caller::Tenant, &node.control);
+        let private = with_import_gate(private, Caller::Provider, &node.control);
         let public = with_fallbacks_and_telemetry(public, Caller::Tenant);
         Self {
             public: with_cors(&config.cors_origins, public),
             private: with_tenant_alias(with_fallbacks_and_telemetry(private, Caller::Provider)),
-            direct_reads: (node.gateway.as_ref())
-                .and_then(|gateway| DirectReads::new(gateway, cors(&config.cors_origins))),
+            direct_reads: (node.gateway.as_ref()).and_then(|gateway| {
+                DirectReads::new(gateway, &node.control, cors(&config.cors_origins))
+            }),
         }
     }
 }

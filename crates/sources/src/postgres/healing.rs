@@ -17,7 +17,7 @@ use super::{
     schema::{Schema, Table},
     snapshot::{self, Match},
 };
-use crate::context::SourceTransaction;
+use crate::{context::SourceTransaction, repair};
 
 /// Updates the part's progress, so that it lists only the tables that the stream can keep up to date.
 /// Fails, and changes nothing, if the database looks like the wrong one.
@@ -28,12 +28,13 @@ pub fn check_progress(
     server: &ReplicationConnection,
 ) -> Result<()> {
     let request = part.resync_request()?;
+    let was_repaired = repair::has_markers(part.context)?;
     let database =
         DatabaseId { system_id: server.system_id.clone(), oid: catalog.server.database_oid };
     let is_new_database = part.progress.position.database.as_ref() != Some(&database);
     let reason = match is_new_database {
         true => Some("the URL leads to another database"),
-        false => reason_to_resync_all(part, catalog, server, request),
+        false => reason_to_resync_all(part, catalog, server, request, was_repaired),
     };
     // A copy of the server, such as a staging system that was made from its disk, differs only in its address.
     let address = part.database.address();
@@ -67,8 +68,11 @@ pub fn check_progress(
         position.timeline = server.timeline;
         position.is_partial = false;
         position.resync_id = request.map_or(position.resync_id, |request| request.id);
-        part.context.may_repeat_changes = false;
-        part.commit(SourceTransaction::default())?;
+        let mut transaction = SourceTransaction::default();
+        if was_repaired {
+            repair::delete_markers(part.context, &mut transaction)?;
+        }
+        part.commit(transaction)?;
     }
     Ok(())
 }
@@ -78,6 +82,7 @@ fn reason_to_resync_all(
     catalog: &Catalog,
     server: &ReplicationConnection,
     request: Option<ResyncRequest>,
+    was_repaired: bool,
 ) -> Option<&'static str> {
     let position = &part.progress.position;
     let slot = catalog.slot(&part.slot);
@@ -99,7 +104,7 @@ fn reason_to_resync_all(
         "the replication slot was advanced or created again, or scrollgate's log was restored"
     } else if position.is_partial {
         "a worker stopped while it was writing a large transaction"
-    } else if part.context.may_repeat_changes {
+    } else if was_repaired {
         "Kafka left one of the source's transactions hanging"
     } else {
         return None;

@@ -46,6 +46,7 @@ use scrollgate_protocol::Digest;
 use crate::{
     SourceName, WorkerResources,
     context::SourceContext,
+    repair::Recovery,
     runner::Connector,
     status::{PostgresStatus, StatusReporter, WaitReason},
 };
@@ -55,6 +56,7 @@ use progress::Progress;
 pub use progress::{RESYNC_KEY, ResyncRequest};
 use replication::ReplicationConnection;
 pub use settings::PostgresSettings;
+pub use values::JsonFormat;
 
 /// The number of a PostgreSQL source's only part.
 pub const POSTGRES_PART: u32 = 0;
@@ -118,6 +120,10 @@ impl Connector for PostgresConnector {
 
     fn postgres_status(&self) -> Option<PostgresStatus> {
         Some(PostgresStatus { slot: self.slot.clone(), ..PostgresStatus::default() })
+    }
+
+    fn recovery(&self) -> Recovery {
+        Recovery::Resync
     }
 
     fn part_count(&self) -> Result<u32> {

@@ -12,6 +12,7 @@ use super::{
 };
 use crate::{
     context::{SourceContext, SourceTransaction},
+    repair,
     status::NeedsOperator,
 };
 
@@ -157,7 +158,7 @@ impl Progress {
             context.take_over()?;
             ensure!(
                 Self::load(context)?.position.revision == self.position.revision
-                    && !context.may_repeat_changes,
+                    && !repair::has_markers(context)?,
                 "another worker has written for this source, or its last commit was lost; starting again"
             );
         }

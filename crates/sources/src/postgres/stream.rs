@@ -120,9 +120,11 @@ impl Stream<'_> {
                         has_moved
                             && (is_awaited || self.committed_at.elapsed() > IDLE_COMMIT_INTERVAL)
                     }
-                    false => {
-                        !self.receiver.has_backlog() && self.committed_at.elapsed() >= self.linger
+                    // A backlog may consist of keepalives alone, so it must not delay the commit for ever.
+                    false if self.receiver.has_backlog() => {
+                        self.committed_at.elapsed() > MAX_COMMIT_DELAY
                     }
+                    false => self.committed_at.elapsed() >= self.linger,
                 };
                 if is_due {
                     self.commit(part)?;
@@ -132,6 +134,8 @@ impl Stream<'_> {
             if self.checked_at.elapsed() > CHECK_INTERVAL {
                 self.check_catalog(part)?;
                 self.report(part)?;
+                // A slow report must not make the next check due after a single chunk.
+                self.checked_at = Instant::now();
             }
         }
         Ok(())

@@ -107,6 +107,10 @@ impl Connector for Shim {
             // instead of returning, which would drop the sweep that is in progress.
             if worker.context.needs_takeover() {
                 worker.context.take_over()?;
+                // A sweep must not continue after a page whose changes may have been lost.
+                if worker.context.is_last_commit_superseded()? {
+                    return Ok(());
+                }
                 worker.holds = Holds::load(worker.context)?;
             }
             worker.context.poll_state(if is_busy { Duration::ZERO } else { IDLE_POLL_TIMEOUT })?;

@@ -54,6 +54,18 @@ pub struct DirtyMarker {
     pub announces_delete: bool,
 }
 
+impl DirtyMarker {
+    /// Returns whether the marker, which is stored under `key`, is due at `now`.
+    ///
+    /// The time in the key may come from a clock that was ahead, so a marker never waits for longer
+    /// than its backoff. A webhook's marker has none, and is always due.
+    pub fn is_due(&self, key: &str, now: Timestamp) -> bool {
+        let due = key.split('/').nth(1).and_then(|due| due.parse::<u64>().ok()).unwrap_or(0);
+        let wait = Duration::from_millis(due.saturating_sub(now.0));
+        wait.is_zero() || wait > self.failures.checked_sub(1).map_or(Duration::ZERO, retry_delay)
+    }
+}
+
 /// Returns a new key for a [`DirtyMarker`] whose object is to be fetched at `due`. The time has a
 /// fixed width, so keys sort by it.
 pub fn new_dirty_key(due: Timestamp) -> String {
@@ -179,8 +191,11 @@ pub fn confirmation_key(hold_id: &str) -> String {
 
 /// Returns the time at which to retry a request that has just failed.
 pub fn next_retry_time(earlier_failures: u32) -> Timestamp {
-    let delay = RETRY_BACKOFF.build().nth(earlier_failures as usize).unwrap_or(MAX_RETRY_DELAY);
-    Timestamp(Timestamp::now().0 + delay.as_millis() as u64)
+    Timestamp(Timestamp::now().0 + retry_delay(earlier_failures).as_millis() as u64)
+}
+
+fn retry_delay(earlier_failures: u32) -> Duration {
+    RETRY_BACKOFF.build().nth(earlier_failures as usize).unwrap_or(MAX_RETRY_DELAY)
 }
 
 #[cfg(test)]
@@ -193,6 +208,20 @@ mod tests {
     fn assert_round_trip<T: Serialize + DeserializeOwned>(stored: &str) {
         let value: T = serde_json::from_str(stored).unwrap();
         assert_eq!(serde_json::to_string(&value).unwrap(), stored);
+    }
+
+    #[test]
+    fn a_marker_from_a_clock_that_was_ahead_waits_at_most_for_its_backoff() {
+        let now = Timestamp(1_700_000_000_000);
+        let is_due = |failures: u32, millis_ahead: u64| {
+            let stored = format!(r#"{{"tenant":"t","kind":"k","id":"1","failures":{failures}}}"#);
+            let marker: DirtyMarker = serde_json::from_str(&stored).unwrap();
+            marker.is_due(&new_dirty_key(Timestamp(now.0 + millis_ahead)), now)
+        };
+        let leads = [0, 1, 250, 10_000, 3_600_000];
+        assert_eq!(leads.map(|lead| is_due(0, lead)), [true; 5]);
+        assert_eq!(leads.map(|lead| is_due(1, lead)), [true, false, false, true, true]);
+        assert_eq!(leads.map(|lead| is_due(30, lead)), [true, false, false, false, true]);
     }
 
     #[test]

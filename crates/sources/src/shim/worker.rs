@@ -122,12 +122,12 @@ impl<'a> ShimWorker<'a> {
     /// together with the deletion of those markers. Returns whether any marker was due.
     pub fn fetch_dirty_objects(&mut self) -> Result<bool> {
         let markers = self.context.list_state::<DirtyMarker>(DIRTY_PREFIX, MAX_LOADED_MARKERS)?;
-        // Every marker that is due now sorts before any key of the next millisecond.
-        let end_key = new_dirty_key(Timestamp(Timestamp::now().0 + 1));
         self.dirty_objects = markers.iter().map(|(_, marker)| marker.object.clone()).collect();
         self.reporter.set_lag(markers.len() as u64);
 
-        let due = &markers[..markers.partition_point(|(key, _)| *key < end_key)];
+        let now = Timestamp::now();
+        let mut due = markers;
+        due.retain(|(key, marker)| marker.is_due(key, now));
         if due.is_empty() {
             return Ok(false);
         }
@@ -139,7 +139,7 @@ impl<'a> ShimWorker<'a> {
         // All markers were loaded before the first fetch, so one fetch of an object covers all of
         // its markers.
         let mut handled = HashSet::new();
-        for (key, DirtyMarker { object: named, failures, .. }) in due {
+        for (key, DirtyMarker { object: named, failures, .. }) in &due {
             // The marker of a retry already names the resolved tenant.
             let tenants = match failures {
                 0 => spellings.resolve(&named.tenant),

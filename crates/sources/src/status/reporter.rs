@@ -45,7 +45,7 @@ impl StatusReporter {
     ) -> Self {
         let log = Arc::clone(&resources.services.log);
         // Create the counters, so that they are exported as 0 before their first increment.
-        for counter in [&METRICS.changes, &METRICS.skipped, &METRICS.drift] {
+        for counter in [&METRICS.changes, &METRICS.skipped, &METRICS.drift, &METRICS.rollbacks] {
             counter.with_label_values(&[&**name]);
         }
         let status = SourceStatus {

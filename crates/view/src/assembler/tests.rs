@@ -44,6 +44,7 @@ impl TestLane {
                 tally: Tally::default(),
             },
             event: FeedEvent::Horizon(Horizon::default()),
+            imported_position: None,
         };
         self.assembler.receive_feed_record(
             &collection.parse().unwrap(),

@@ -222,7 +222,7 @@ impl FeedScan {
             }
             Err(error) => return Err(error),
         };
-        if selected.is_loading && !self.ignores_loading {
+        if (selected.is_loading || catalog.is_importing()) && !self.ignores_loading {
             return refuse(ReadBarrier::Watermark, ReadRefusal::Loading);
         }
 
@@ -232,7 +232,7 @@ impl FeedScan {
                 return Ok(ScanStop::NeedsBarrier(ReadBarrier::Watermark));
             }
             self.start(snapshot, catalog, &selected, head, now)?;
-        } else if !self.is_within(&head) || self.is_from_lost_changes(snapshot, &head)? {
+        } else if !self.is_within(&head) || self.is_from_lost_changes(snapshot, catalog, &head)? {
             // The cursor may come from a gateway that is ahead of this one. Only a probe rules that
             // out, because a stale leader can return an old watermark.
             return refuse(ReadBarrier::Probe, ReadRefusal::UnknownCursor);
@@ -272,7 +272,7 @@ impl FeedScan {
         let head = Cursor { epoch: selected.epoch, after: selected.head, floor: 0, ..self.cursor };
         Ok(self.cursor.epoch == Epoch::START
             || (self.is_within(&head)
-                && !self.is_from_lost_changes(snapshot, &head)?
+                && !self.is_from_lost_changes(snapshot, catalog, &head)?
                 && selected.horizon <= self.cursor.after.max(self.cursor.floor)))
     }
 
@@ -292,11 +292,17 @@ impl FeedScan {
     }
 
     /// Returns whether the cursor was issued for changes that a restore has since removed from the log.
-    fn is_from_lost_changes(&self, snapshot: Snapshot, head: &Cursor) -> Result<bool, Error> {
+    fn is_from_lost_changes(
+        &self,
+        snapshot: Snapshot,
+        catalog: &Catalog,
+        head: &Cursor,
+    ) -> Result<bool, Error> {
         let collection = if let Selection::One(name) = &self.selection { Some(name) } else { None };
         // A log loses its newest changes, so only the newest change that the scan depends on matters.
         let newest = self.cursor.after.max(self.cursor.floor).max(self.floor).max(self.first_line);
-        Ok(newest != head.after && snapshot.is_in_gap(&self.tenant, collection, newest)?)
+        Ok(newest != head.after
+            && snapshot.is_lost(&catalog.lineage, &self.tenant, collection, newest)?)
     }
 
     /// Returns whether this is the bootstrap of a single feed that fills more than a page, under a read lease.

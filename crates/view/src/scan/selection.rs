@@ -220,13 +220,15 @@ impl Selection {
         let is_hidden = |name: &CollectionName| {
             audience.last_read(catalog, name, catalog.last_incarnation(name)).is_none()
         };
-        let losses = lane.lost_at.iter().filter(|(name, _)| is_selected(name) && !is_hidden(name));
+        let losses = lane.lost_at.iter().chain(catalog.lineage.losses(tenant));
+        let generation = lane.generation.map(|own| catalog.lineage.account_generation(tenant, own));
+        let losses = losses.filter(|(name, _)| is_selected(name) && !is_hidden(name));
         let mut selected = SelectedFeeds {
             // A collection in which the tenant has no records keeps this empty state.
             feeds: (collections.iter())
                 .map(|(collection, _)| (collection.name.clone(), FeedState::default()))
                 .collect(),
-            epoch: account_epoch(named, allowed, &revision, lane.generation),
+            epoch: account_epoch(named, allowed, &revision, generation),
             head: 0,
             horizon: losses.map(|(_, lost_at)| *lost_at).max().unwrap_or(0),
             is_loading: (collections.iter())

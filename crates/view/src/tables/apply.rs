@@ -31,11 +31,12 @@ impl FeedState {
         // Lines are added and deleted at the end, so that the new lines can share runs.
         let mut new_lines = Vec::with_capacity(if stores_lines { records.len() } else { 0 });
         let mut lines_to_delete = Vec::new();
-        for FeedRecord { metadata, event, incarnation, .. } in records {
+        for record in records {
+            let FeedRecord { metadata, event, incarnation, .. } = record;
             match event {
                 FeedEvent::Change { id, state, line, .. } => {
                     self.latest_time = self.latest_time.max(metadata.time);
-                    let (lane_sequence, time) = (metadata.lane_sequence, self.latest_time);
+                    let (lane_sequence, time) = (record.position(), self.latest_time);
                     let latest = LatestChange { state: *state, lane_sequence, time };
                     if let Some(erased) = self.apply_change(txn, id, latest, stores_lines)? {
                         self.erase_history(txn, erased, &mut lines_to_delete, erasure_budget)?;
@@ -45,6 +46,7 @@ impl FeedState {
                     }
                 }
                 FeedEvent::Horizon(horizon) => self.apply_horizon(txn, *horizon)?,
+                FeedEvent::Epoch(epoch) => self.epoch = *epoch,
                 FeedEvent::Tombstone { id } => {
                     let key = self.object_key(id);
                     if let Some(old) = self.retract_latest(txn, &key)? {
@@ -55,6 +57,7 @@ impl FeedState {
                     continue;
                 }
             }
+            self.changed_at = metadata.lane_sequence;
             self.sequence = metadata.sequence;
             self.tally = metadata.tally;
             if self.epoch == Epoch::START && self.head > 0 {
@@ -103,7 +106,8 @@ impl FeedState {
         }
         self.summed.replace(None, latest.state.digest());
         self.ids += 1;
-        self.head = latest.lane_sequence;
+        // An import writes a feed's horizon before the changes below it.
+        self.head = self.head.max(latest.lane_sequence);
         Ok(newest_erased)
     }
 

@@ -43,7 +43,7 @@ pub use writer::{LaneWrite, MismatchStage, ViewWriter};
 
 /// Increase this with every change to a stored key or value. A cache that was written with another
 /// version is discarded and rebuilt.
-pub const LAYOUT_VERSION: u32 = 6;
+pub const LAYOUT_VERSION: u32 = 7;
 
 /// The bit in which the feed number of a shadow copy differs from that of the original. The shadow
 /// copy keeps its number when it replaces the original, so each successful rebuild flips the bit.
@@ -156,6 +156,8 @@ pub struct FeedState {
     pub epoch: Epoch,
     /// The lane sequence of the last change, or the horizon if that is greater.
     pub head: u64,
+    /// The lane sequence of the feed's last record that is not a tombstone.
+    pub changed_at: u64,
     /// The `sequence` of the last change, which counts the changes of this feed only.
     pub sequence: u64,
     /// The latest time of any change. The view stores each change with this time, so that stored times

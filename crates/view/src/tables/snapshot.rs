@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, iter, ops::RangeInclusive};
 
+use scrollgate_control::Lineage;
 use scrollgate_log::{
     Lane,
     format::{Incarnation, SequenceGap},
@@ -69,15 +70,34 @@ impl<'a> Snapshot<'a> {
         Ok(self.rows.load(LANES, &lane.to_be_bytes())?.unwrap_or_default())
     }
 
-    /// Returns whether `sequence` is in one of the gaps of the tenant's lane. A cursor with that
-    /// sequence comes from changes that the log has lost. `collection` is `None` for an account.
-    pub fn is_in_gap(
+    /// Returns whether a cursor with this lane sequence comes from changes that the log has lost, or that
+    /// an import did not bring. `collection` is `None` for an account.
+    pub fn is_lost(
         self,
+        lineage: &Lineage,
         tenant: &Tenant,
         collection: Option<&CollectionName>,
         sequence: u64,
     ) -> Result<bool> {
-        let lane = self.lane_of(tenant);
+        match lineage.is_lost(tenant, collection, sequence) {
+            Some(is_lost) => Ok(is_lost),
+            None => self.is_in_gap(self.lane_of(tenant), collection, sequence),
+        }
+    }
+
+    /// Returns the lane's gaps, in ascending order.
+    pub fn lane_gaps(self, lane: Lane) -> Result<Vec<SequenceGap>> {
+        let prefix = gap_prefix(lane);
+        self.rows.ascending(LANES, &prefix, &prefix)?.map(|row| decode(row?.1)).collect()
+    }
+
+    /// Returns whether `sequence` is in one of the lane's gaps.
+    pub fn is_in_gap(
+        self,
+        lane: Lane,
+        collection: Option<&CollectionName>,
+        sequence: u64,
+    ) -> Result<bool> {
         let prefix = gap_prefix(lane);
         let Some(row) = self.rows.ascending(LANES, &prefix, &gap_key(lane, sequence))?.next()
         else {
@@ -218,6 +238,17 @@ impl<'a> Snapshot<'a> {
         after: u64,
         filter: SupersededFilter,
     ) -> Result<impl Iterator<Item = Result<FilteredLine<'a>>> + use<'a>> {
+        let lines = self.timed_lines(feed, after, filter)?;
+        Ok(lines.map(|line| line.map(|(line, _)| line)))
+    }
+
+    /// Does the same as [`Self::lines`], and also returns the stored time of each line.
+    pub fn timed_lines(
+        self,
+        feed: &FeedState,
+        after: u64,
+        filter: SupersededFilter,
+    ) -> Result<impl Iterator<Item = Result<(FilteredLine<'a>, Timestamp)>> + use<'a>> {
         let feed = *feed;
         let after = after.max(feed.horizon.emptied_at);
         let mut lines = feed.lines_from(self.rows, after + 1)?;
@@ -240,7 +271,7 @@ impl<'a> Snapshot<'a> {
             {
                 lines = feed.lines_from(self.rows, next)?;
             }
-            Ok(Some((lane_sequence, (!is_skipped).then_some(text))))
+            Ok(Some(((lane_sequence, (!is_skipped).then_some(text)), time)))
         };
         Ok(iter::from_fn(move || next_line().transpose()))
     }

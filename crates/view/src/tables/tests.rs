@@ -23,6 +23,7 @@ fn delete_at(lane_sequence: u64, time: u64) -> FeedRecord {
             traceparent: None,
             line: "{}".into(),
         },
+        imported_position: None,
     }
 }
 

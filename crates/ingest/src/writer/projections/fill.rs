@@ -139,7 +139,7 @@ impl TransactionBuilder<'_> {
         let is_damaged = original.is_damaged();
         let content = original
             .latest_change(snapshot, overlays, &original_id, id)?
-            .filter(|latest| latest.lane_sequence == record.metadata.lane_sequence)
+            .filter(|latest| latest.lane_sequence == record.position())
             .and_then(|latest| latest.state.content);
         if content.is_none() && !is_damaged {
             return Ok(());

@@ -63,9 +63,11 @@ impl TransactionBuilder<'_> {
         if holes.is_empty() {
             return Ok(());
         }
+        // The position of an imported change does not show where its record is.
+        let imported_to = self.context.collections.lineage.highest_position();
         let is_in_hole = |sequence: u64| {
             let next = holes.partition_point(|hole| hole.end <= sequence);
-            holes.get(next).is_some_and(|hole| hole.contains(&sequence))
+            sequence > imported_to && holes.get(next).is_some_and(|hole| hole.contains(&sequence))
         };
         let (snapshot, overlays) = (self.context.snapshot, self.context.overlays);
         let original = original_incarnation(entry.incarnation);

@@ -8,7 +8,8 @@ use serde_json::Value;
 use super::{
     Sabotage,
     reader::{ReadMode, SimulatedReader},
-    world::{ChangeKind, Tombstones, World},
+    worker::Tombstones,
+    world::{ChangeKind, World},
 };
 
 /// Which of one tenant's changes have been erased. A change is identified by its value, which an upsert

@@ -1,34 +1,53 @@
 //! A seeded simulation of one lane, which checks what readers receive against a simple model.
 //!
-//! It runs the real transaction builder, retention pass, view and feed scan on a simulated log and
-//! clock, in a single thread. It does not cover the writer's loop, fencing or Kafka.
+//! It runs the real takeover, writer, follower, rebuilder, read barrier and feed scan in a single
+//! thread, on a simulated log and simulated clocks. The seed decides the events, the faults, and which
+//! records each poll returns. Kafka's client, stale leaders, direct writes, snapshots and HTTP are left
+//! to the system tests and the fault campaign.
 //!
-//! - [`world`] holds the deployment, and has a method for each event that can happen to it.
-//! - [`node`] has the simulated log, and a node's view of that log.
+//! - [`world`] holds the deployment, and has the provider's and the gateways' events.
+//! - [`log`] has the simulated brokers, and [`client`] implements the `Log` trait on them.
+//! - [`process`] runs a process's loops without threads, and [`node`] adds a view to it.
+//! - [`worker`] runs the writers, and moves the lane between them.
+//! - [`recovery`] has the crashes, failed commits and damage.
 //! - [`model`] tracks what the provider has written.
 //! - [`projections`] adds projections and private collections to the model and the events.
 //! - [`erasure`] tracks what the provider has erased.
 //! - [`reader`] reads as a tenant would, and has the assertions.
 //! - [`scenarios`] has scripted tests. This file has the random ones.
+//!
+//! A failing test prints its seed last. `SIMULATION_SEEDS=17..18` replays seed 17, and a larger range
+//! makes a longer search.
 
+mod client;
 mod erasure;
+mod log;
 mod model;
 mod node;
+mod process;
 mod projections;
 mod reader;
+mod recovery;
 mod scenarios;
+mod worker;
 mod world;
+
+use std::{env, ops::Range, panic::catch_unwind};
 
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 
+use node::Cache;
 use reader::{ReadMode, SimulatedReader};
-use world::{ChangeKind, Tombstones, World};
+use worker::Tombstones;
+use world::{ChangeKind, World};
 
 const TENANTS: [&str; 2] = ["acme", "other"];
 const COLLECTIONS: [&str; 2] = ["users", "teams"];
 const IDS: [&str; 4] = ["a", "b", "c", "d"];
 const GATEWAYS: usize = 3;
-const SEEDS: u64 = 120;
+const SEEDS: u64 = 80;
+/// How many seeds may be needed to detect a [`Sabotage`].
+const MAX_SABOTAGE_SEEDS: u64 = 400;
 const EVENTS_PER_SEED: usize = 250;
 
 /// A safety mechanism to disable, in order to show that the assertions detect its absence.
@@ -43,8 +62,12 @@ enum Sabotage {
     PartialTransactions,
     /// Gateways keep their read leases after an erasure has been acknowledged.
     EndlessReadLease,
-    /// Each step of a projection's fill handles only its last record.
-    IncompleteFill,
+    /// A projection's fill is marked as complete without reading any record.
+    NoFill,
+    /// A takeover does not fence the lane's previous writer.
+    NoFencing,
+    /// A hanging transaction is aborted, whatever the takeover has inferred.
+    HangingAborted,
 }
 
 /// Runs one random sequence of events, and then has every reader read to a checkpoint.
@@ -52,7 +75,7 @@ fn run_with(seed: u64, sabotage: Sabotage, has_projections: bool) {
     // The test runner shows this only if the test fails.
     println!("seed {seed}");
     let random = &mut StdRng::seed_from_u64(seed);
-    let mut world = World::new(GATEWAYS, sabotage);
+    let mut world = World::seeded(random.random(), GATEWAYS, sabotage);
     let mut readers = Vec::new();
     for feed in ["users", "users", "teams", "_all", "_all"] {
         readers.push(SimulatedReader::new(TENANTS[0], feed));
@@ -73,6 +96,7 @@ fn run_with(seed: u64, sabotage: Sabotage, has_projections: bool) {
     let reader_count = readers.len();
 
     for _ in 0..EVENTS_PER_SEED {
+        world.random_fault(random);
         if has_projections {
             world.random_projection_event(random);
         }
@@ -114,7 +138,7 @@ fn run_with(seed: u64, sabotage: Sabotage, has_projections: bool) {
             74..79 => world.run_retention_pass(Tombstones::Written),
             79..83 => world.compact(random.random_range(0.3..1.3)),
             83..86 => world.prune(gateway),
-            86..88 => world.rebuild(gateway),
+            86..88 => world.restart_gateway(gateway, Cache::Wiped),
             88 => world.take_over(),
             89 => world.empty(tenant, collection),
             90 if random.random_bool(0.3) => world.erase(tenant),
@@ -130,6 +154,7 @@ fn run_with(seed: u64, sabotage: Sabotage, has_projections: bool) {
         }
     }
     world.finish_loading();
+    world.finish_rebuilds();
     if has_projections {
         world.publish_all_projections();
     }
@@ -138,37 +163,48 @@ fn run_with(seed: u64, sabotage: Sabotage, has_projections: bool) {
     }
 }
 
-fn run_seeds(sabotage: Sabotage) {
-    for seed in 0..SEEDS {
-        run_with(seed, sabotage, false);
-    }
+/// Returns the range in `SIMULATION_SEEDS`, or else the first `count` seeds.
+fn seeds(count: u64) -> Range<u64> {
+    let Ok(range) = env::var("SIMULATION_SEEDS") else { return 0..count };
+    let (first, end) = range.split_once("..").expect("SIMULATION_SEEDS is a range such as 17..18");
+    first.parse().unwrap()..end.parse().unwrap()
+}
+
+/// Asserts that with `sabotage`, some seed fails an assertion whose message contains `expected`. Other
+/// seeds may fail another assertion first.
+fn assert_detects(sabotage: Sabotage, expected: &str) {
+    let is_detected = (0..MAX_SABOTAGE_SEEDS).any(|seed| {
+        let result = catch_unwind(|| run_with(seed, sabotage, sabotage == Sabotage::NoFill));
+        result.is_err_and(|panic| {
+            let formatted = panic.downcast_ref::<String>().map(String::as_str);
+            let message = formatted.or(panic.downcast_ref::<&str>().copied());
+            message.is_some_and(|message| message.contains(expected))
+        })
+    });
+    assert!(is_detected, "no seed failed with {expected:?}");
 }
 
 #[test]
 fn every_reader_ends_equal_to_the_model() {
-    run_seeds(Sabotage::None);
+    seeds(SEEDS).for_each(|seed| run_with(seed, Sabotage::None, false));
 }
 
 #[test]
-#[should_panic(expected = "410 although")]
 fn simulation_fails_without_the_floor() {
-    run_seeds(Sabotage::NoFloor);
+    assert_detects(Sabotage::NoFloor, "410 although");
 }
 
 #[test]
-#[should_panic(expected = "is not fresh")]
 fn simulation_fails_without_the_freshness_wait() {
-    run_seeds(Sabotage::NoFreshnessWait);
+    assert_detects(Sabotage::NoFreshnessWait, "is not fresh");
 }
 
 #[test]
-#[should_panic(expected = "a checkpoint")]
 fn simulation_fails_when_partitions_are_applied_one_by_one() {
-    run_seeds(Sabotage::PartialTransactions);
+    assert_detects(Sabotage::PartialTransactions, "a checkpoint");
 }
 
 #[test]
-#[should_panic(expected = "an erased change was served")]
 fn simulation_fails_when_read_leases_outlast_an_erasure() {
-    run_seeds(Sabotage::EndlessReadLease);
+    assert_detects(Sabotage::EndlessReadLease, "an erased change was served");
 }

@@ -1,120 +1,124 @@
-//! The simulated log, and a node that reads it into a real view.
+//! A gateway or a worker: a simulated process with a real view.
 
-use std::collections::BTreeMap;
+use std::{sync::Arc, time::Duration};
 
-use scrollgate_control::SharedCatalog;
-use scrollgate_log::{
-    Entry, Offset, Record, Topic,
-    format::{CommitRecord, FeedRecord, SequenceGap},
-};
-use scrollgate_protocol::Timestamp;
-use scrollgate_view::manual::ManualView;
+use scrollgate_log::{Log, ReadBarrier};
+use scrollgate_services::{EventLog, Services, TopicMonitor};
+use scrollgate_view::{LaneSelection, View, ViewContents};
 use tempfile::TempDir;
 
-use super::COLLECTIONS;
+use super::process::{Environment, Process};
 
-#[derive(Default)]
-pub struct SimulatedPartition {
-    /// The records that compaction has not removed, each with its offset and the time of its commit.
-    pub records: Vec<(Offset, Timestamp, Record)>,
-    /// The offset of the next record.
-    pub end: Offset,
+/// How often a view prunes its lines, on tokio's paused clock.
+pub const PRUNE_INTERVAL: Duration = Duration::from_secs(1);
+/// The interval of the work that only the simulation's events may start.
+const NEVER: Duration = Duration::from_hours(24);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    Gateway,
+    Worker,
 }
 
-/// A log with one lane, and therefore one partition for each topic.
-pub type SimulatedLog = BTreeMap<Topic, SimulatedPartition>;
+/// What a restart does with a node's view.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Cache {
+    Kept,
+    Wiped,
+}
 
-/// A gateway or a worker. It reads the log only when the simulation calls for it, so it can lag.
 pub struct SimulatedNode {
-    pub view: ManualView,
-    /// The node's copy of the control topic's collections.
-    pub collections: SharedCatalog,
-    /// How often the node has been rebuilt. A rebuild ends the node's open streams.
-    pub rebuilds: u64,
-    /// Whether the node has caught up since the last erasure was acknowledged.
+    pub process: Process,
+    pub services: Services,
+    role: Role,
+    /// How often the node has been restarted. A restart ends the node's open streams.
+    pub restarts: u64,
+    /// Whether the node has passed a barrier since the last erasure was acknowledged. The view's own
+    /// lease is not used, because it runs on the real clock.
     pub has_read_lease: bool,
-    /// The next offset to read in each topic.
-    read_to: BTreeMap<Topic, Offset>,
-    /// Makes the view apply feed records as they arrive, by following them with a fake commit record.
-    pub applies_partial_transactions: bool,
-    _directory: TempDir,
+    /// Whether the node has misread a record, and may not have rebuilt the feed yet.
+    pub may_be_damaged: bool,
+    directory: TempDir,
 }
 
 impl SimulatedNode {
-    pub fn new(collections: &SharedCatalog) -> Self {
-        let directory = TempDir::new().unwrap();
-        let names = COLLECTIONS.map(|name| name.parse().unwrap());
-        let view = ManualView::open(directory.path(), "log", &names).unwrap();
+    /// Starts a node that has not read anything of the lane yet.
+    pub fn start(environment: &mut Environment, role: Role) -> Self {
+        Self::start_in(TempDir::new().unwrap(), environment, role)
+    }
+
+    fn start_in(directory: TempDir, environment: &mut Environment, role: Role) -> Self {
+        let process = Process::start(environment);
+        let _context = environment.runtime.enter();
+        let Process { tasks, client, control, .. } = &process;
+        let log: Arc<dyn Log> = Arc::new(client.clone());
+        let (contents, fixed) = match role {
+            Role::Gateway => (ViewContents::Lines, vec![0]),
+            Role::Worker => (ViewContents::LatestStates, Vec::new()),
+        };
+        let selection = LaneSelection { fixed, is_worker: role == Role::Worker, copy_source: None };
+        let cache = directory.path().join("view");
+        let view = View::start(&log, control, &cache, (contents, selection), PRUNE_INTERVAL, tasks)
+            .unwrap();
+        view.follow([0].into());
+        let topics = TopicMonitor::start(&log, control, NEVER, tasks);
+        let events = Arc::new(EventLog::new(&log, control, &topics));
+        let services = Services::new(log, Arc::clone(control), view, topics, events, NEVER);
         Self {
-            view,
-            collections: collections.clone(),
-            read_to: BTreeMap::new(),
-            rebuilds: 0,
+            process,
+            services,
+            role,
+            restarts: 0,
             has_read_lease: false,
-            applies_partial_transactions: false,
-            _directory: directory,
+            may_be_damaged: false,
+            directory,
         }
     }
 
-    /// Reads up to `max_records` from each selected topic, and passes them to the view.
-    pub fn read(
-        &mut self,
-        log: &SimulatedLog,
-        is_selected: impl Fn(&Topic) -> bool,
-        max_records: usize,
-    ) {
-        let mut entries = Vec::new();
-        for (topic, partition) in log.iter().filter(|(topic, _)| is_selected(topic)) {
-            let read_to = self.read_to.entry(topic.clone()).or_default();
-            let first = partition.records.partition_point(|(offset, ..)| offset < read_to);
-            for (offset, _, record) in partition.records[first..].iter().take(max_records) {
-                entries.push(Entry {
-                    partition: topic.partition(0),
-                    offset: *offset,
-                    record: record.clone(),
-                });
-                *read_to = offset + 1;
-            }
-        }
-        let read_to = |topic| self.read_to.get(topic).copied().unwrap_or(0);
-        let is_at_end = log.iter().all(|(topic, partition)| read_to(topic) == partition.end);
-        let mut positions_read_to = read_to(&Topic::Positions);
-        if self.applies_partial_transactions
-            && !is_at_end
-            && entries.last().is_some_and(|entry| FeedRecord::from_record(&entry.record).is_ok())
-        {
-            // The fake commit record names no feed records, so the view does not wait for any.
-            // It takes the place of all unread commit records but the last, because the view would notice
-            // an older one that followed it.
-            let [earlier @ .., (latest_offset, _, latest)] = &log[&Topic::Positions].records[..]
-            else {
-                unreachable!()
-            };
-            let gaps = earlier.iter().filter(|(offset, _, record)| {
-                *offset >= positions_read_to && SequenceGap::is_gap(record)
-            });
-            entries.extend(gaps.map(|(offset, _, record)| Entry {
-                partition: Topic::Positions.partition(0),
-                offset: *offset,
-                record: record.clone(),
-            }));
-            positions_read_to = positions_read_to.max(*latest_offset);
-            self.read_to.insert(Topic::Positions, positions_read_to);
-            let latest = CommitRecord::from_record(latest).unwrap();
-            let record = CommitRecord { last_records: BTreeMap::new(), ..latest }.to_record();
-            entries.push(Entry {
-                partition: Topic::Positions.partition(0),
-                offset: positions_read_to,
-                record,
-            });
-        }
-        self.view.receive(&entries, positions_read_to, is_at_end).unwrap();
+    /// Crashes the node, and starts it again.
+    pub fn restart(self, environment: &mut Environment, cache: Cache) -> Self {
+        let Self { process, services, role, restarts, may_be_damaged, directory, .. } = self;
+        drop((process, services));
+        let is_kept = cache == Cache::Kept;
+        let directory = if is_kept { directory } else { TempDir::new().unwrap() };
+        let mut node = Self::start_in(directory, environment, role);
+        node.restarts = restarts + 1;
+        node.may_be_damaged = may_be_damaged && is_kept;
+        node
     }
 
-    /// Reads every topic to its end, and updates the node's collections.
-    pub fn catch_up(&mut self, log: &SimulatedLog, collections: &SharedCatalog) {
-        self.read(log, |_| true, usize::MAX);
+    /// Waits at the read barriers of the control topic and of the lane.
+    pub fn pass_barrier(&mut self, barrier: ReadBarrier) {
+        let Services { control, view, .. } = &self.services;
+        self.process.wait(control.catch_up()).expect("a node did not catch up");
+        self.process.wait(view.catch_up(0, barrier)).expect("a node did not catch up");
         self.has_read_lease = true;
-        self.collections = collections.clone();
+    }
+
+    /// Returns the number of stored feeds that do not match their writer's checksum.
+    pub fn mismatched_feeds(&self) -> usize {
+        let count = self.services.view.read(|snapshot| {
+            let mut count = 0;
+            for feed in snapshot.feeds_in_lane(0, b"")? {
+                count += usize::from(!feed?.1.checksum_matches());
+            }
+            Ok(count)
+        });
+        count.unwrap()
+    }
+
+    pub fn quarantined_feeds(&self) -> usize {
+        self.services.view.status(0).borrow().quarantined
+    }
+
+    /// Runs the node until `is_done`, and panics with `failure` if that takes too many steps.
+    pub fn run_until(&self, failure: &str, is_done: impl Fn(&Self) -> bool) {
+        for _ in 0..1_000 {
+            if is_done(self) {
+                return;
+            }
+            self.process.tick();
+        }
+        panic!("{failure}");
     }
 }

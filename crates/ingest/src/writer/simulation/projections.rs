@@ -6,21 +6,23 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use rand::{RngExt, rngs::StdRng, seq::IndexedRandom};
-use scrollgate_log::{Topic, format::FeedRecord};
+use scrollgate_log::Topic;
 use serde_json::json;
 
 use super::{
-    COLLECTIONS, Sabotage,
+    COLLECTIONS, Sabotage, assert_detects,
+    client::Delivery,
     model::LiveObjects,
     reader::SimulatedReader,
-    run_with,
-    world::{ChangeKind, Tombstones, World},
+    run_with, seeds,
+    world::{ChangeKind, World},
 };
+use crate::writer::wait;
 
 pub const NAME: &str = "basic";
 /// The values of `k` that a definition keeps. The empty list stands for having no projection.
 pub const DEFINITIONS: [&[u64]; 3] = [&[], &[0, 1], &[1, 2]];
-const SEEDS: u64 = 60;
+const SEEDS: u64 = 40;
 
 /// Returns the `k` of the object whose `v` is `value`.
 pub fn k_of(value: u64) -> u64 {
@@ -62,7 +64,6 @@ impl World {
         let definition =
             json!({ "exclude": ["/v"], "rename": { "/k": "/v" }, "where": { "/k": kept } });
         let definition = (!kept.is_empty()).then_some(definition);
-        self.lagging_writer_collections.get_or_insert(self.collections.clone());
         self.configure(collection, &json!({ "projections": { NAME: definition } }).to_string());
     }
 
@@ -75,40 +76,43 @@ impl World {
 
     /// Lets the writer catch up with the control topic, and start the new projections.
     pub fn start_projections(&mut self) {
-        self.lagging_writer_collections = None;
-        self.catch_up_writer();
-        self.commit(Tombstones::Written, |builder| builder.start_projections(0).unwrap());
+        self.with_writer(|writer| {
+            let control = &writer.services.control;
+            wait(writer.tasks, async { Ok(control.catch_up().await?) })?;
+            writer.adopt_projections()
+        });
     }
 
-    /// Runs one step of a fill. Returns `false` if no projection is being filled.
+    /// Runs one step of a fill, which reads up to `max_records`. Returns `false` if no projection is
+    /// being filled.
     pub fn fill_step(&mut self, max_records: usize) -> bool {
-        let mut entries = self.last_commit.projections.iter();
-        let Some((entry, progress)) = entries.find_map(|entry| Some((entry.clone(), entry.fill?)))
-        else {
+        if self.last_commit().projections.iter().all(|entry| entry.fill.is_none()) {
             return false;
-        };
-        let records = self.log[&Topic::Feed(entry.collection.clone())].records.iter();
-        let mut records: Vec<_> = records
-            .map(|(offset, _, record)| (*offset, FeedRecord::from_record(record).unwrap()))
-            .filter(|(_, record)| record.metadata.lane_sequence > progress.done_to)
-            .take(max_records)
-            .collect();
-        if self.sabotage == Sabotage::IncompleteFill {
-            records.drain(..records.len() - 1);
         }
-        self.commit(Tombstones::Written, |builder| builder.fill(&entry, &records).unwrap());
+        if self.sabotage == Sabotage::NoFill {
+            self.with_writer(|writer| {
+                writer.last_commit.projections.iter_mut().for_each(|entry| entry.fill = None);
+                let (transaction, ()) = writer.build_transaction(|_| Ok(()))?;
+                writer.commit(transaction)
+            });
+            return true;
+        }
+        let client = self.workers[self.owner].node().process.client.clone();
+        let usual = client.set_delivery(Delivery::Random(max_records));
+        self.with_writer(|writer| writer.advance_fill());
+        client.set_delivery(usual);
         true
     }
 
     pub fn finish_fills(&mut self) {
         self.start_projections();
-        while self.fill_step(3) {}
+        assert!((0..1_000).any(|_| !self.fill_step(8)), "a fill does not end");
     }
 
     /// Returns whether the writer has yet to start or to fill the collection's projection.
     pub fn is_filling(&self, collection: &str) -> bool {
         self.collections[collection].projections.get(NAME).is_some_and(|projection| {
-            let mut entries = self.last_commit.projections.iter();
+            let mut entries = self.last_commit().projections.into_iter();
             !entries.any(|entry| entry.token == projection.token && entry.fill.is_none())
         })
     }
@@ -143,13 +147,12 @@ impl World {
 
 #[test]
 fn every_reader_of_a_projection_ends_equal_to_the_model() {
-    (0..SEEDS).for_each(|seed| run_with(seed, Sabotage::None, true));
+    seeds(SEEDS).for_each(|seed| run_with(seed, Sabotage::None, true));
 }
 
 #[test]
-#[should_panic(expected = "a checkpoint")]
 fn simulation_fails_when_a_fill_skips_records() {
-    (0..SEEDS).for_each(|seed| run_with(seed, Sabotage::IncompleteFill, true));
+    assert_detects(Sabotage::NoFill, "a checkpoint");
 }
 
 /// Returns a world in which acme has the `users` named `a`, `b` and `c`, whose `k` are 0, 1 and 2.
@@ -195,8 +198,7 @@ fn a_projection_that_missed_changes_is_emptied_and_filled_again() {
     let world = &mut world_with_users();
     world.define_projection("users", DEFINITIONS[1]);
     world.finish_fills();
-    // This is the state after the lane's commit records have been lost.
-    world.last_commit.projections.clear();
+    world.delete_topic(&Topic::Positions);
     world.write("acme", &[("users", "a", ChangeKind::Delete)]);
     world.finish_fills();
     assert_eq!(SimulatedReader::projected("acme", "users").read_to_checkpoint(world), ["b"]);

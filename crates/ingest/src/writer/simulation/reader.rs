@@ -1,6 +1,6 @@
 //! A tenant's reader, which checks every response against the model and the protocol's guarantees.
 //!
-//! The `should_panic` tests in `mod.rs` match parts of the assertion messages in this file.
+//! The tests that call `assert_detects` match parts of the assertion messages in this file.
 
 use scrollgate_log::ReadBarrier;
 use scrollgate_protocol::{CollectionName, Cursor, Timestamp, line::Checkpoint};
@@ -68,8 +68,8 @@ struct SyncPoint {
 
 struct SimulatedStream {
     gateway: usize,
-    /// The gateway's `rebuilds` when the stream was last read. The stream has ended if that differs.
-    gateway_rebuilds: u64,
+    /// The gateway's `restarts` when the stream was last read. The stream has ended if that differs.
+    gateway_restarts: u64,
     scan: FeedScan,
 }
 
@@ -162,7 +162,7 @@ impl SimulatedReader {
     ) -> bool {
         let stream = self.stream.take().filter(|stream| {
             mode == ReadMode::Stream
-                && world.gateways[stream.gateway].rebuilds == stream.gateway_rebuilds
+                && world.gateways[stream.gateway].restarts == stream.gateway_restarts
         });
         let is_new_request = stream.is_none();
         let (gateway, mut scan) = match stream {
@@ -174,13 +174,15 @@ impl SimulatedReader {
         scan.begin_page(world.gateways[gateway].has_read_lease);
         let stop = loop {
             let node = &world.gateways[gateway];
-            let collections = node.collections.clone();
-            match node.view.read(|snapshot| scan.step(snapshot, &collections, world.now, &mut page))
-            {
+            let collections = node.services.control.catalog();
+            let view = &node.services.view;
+            let step =
+                view.read(|snapshot| scan.step(snapshot, &collections, world.now, &mut page));
+            match step {
                 Ok(ScanStop::NeedsBarrier(barrier)) => {
                     if world.sabotage != Sabotage::NoFreshnessWait || barrier == ReadBarrier::Probe
                     {
-                        world.catch_up(gateway);
+                        world.gateways[gateway].pass_barrier(barrier);
                     }
                     scan.barrier_passed(barrier, collections);
                 }
@@ -188,7 +190,11 @@ impl SimulatedReader {
                 Err(Error::Damaged) if world.sabotage == Sabotage::PartialTransactions => {
                     return false;
                 }
-                // The simulated log is never damaged, so any other error is wrong.
+                Err(Error::Damaged) if world.gateways[gateway].may_be_damaged => {
+                    world.gateways[gateway].process.tick();
+                    return false;
+                }
+                // Nothing else damages a feed that is read, so any other error is wrong.
                 stop => break stop.expect("a false alarm"),
             }
         };
@@ -222,8 +228,8 @@ impl SimulatedReader {
         assert!(cursor >= self.cursor, "a cursor went back");
         self.cursor = cursor;
         if mode == ReadMode::Stream {
-            let gateway_rebuilds = world.gateways[gateway].rebuilds;
-            self.stream = Some(SimulatedStream { gateway, gateway_rebuilds, scan });
+            let gateway_restarts = world.gateways[gateway].restarts;
+            self.stream = Some(SimulatedStream { gateway, gateway_restarts, scan });
         }
         let ScanStop::End(checkpoint) = stop else { return false };
         self.verify_checkpoint(account, checkpoint);

@@ -3,8 +3,10 @@
 
 use super::{
     Sabotage,
+    node::Cache,
     reader::{ReadMode, SimulatedReader},
-    world::{ChangeKind, Tombstones, World},
+    worker::Tombstones,
+    world::{ChangeKind, World},
 };
 
 const GATEWAY_A: usize = 0;
@@ -94,7 +96,7 @@ fn emptied_objects_do_not_reappear_before_their_tombstones_are_written() {
     world.run_retention_pass(Tombstones::Omitted);
     world.compact(1.0);
     world.take_over();
-    world.rebuild(GATEWAY_A);
+    world.restart_gateway(GATEWAY_A, Cache::Wiped);
     upsert(world, "d");
     assert_eq!(SimulatedReader::new("acme", "users").read_to_checkpoint(world), ["b", "d"]);
 }
@@ -106,7 +108,7 @@ fn raising_history_after_a_compaction_is_not_reported_as_damage() {
     world.advance_clock(11);
     world.compact(1.0);
     world.configure("users", r#"{"history":"20s"}"#);
-    world.rebuild(GATEWAY_A);
+    world.restart_gateway(GATEWAY_A, Cache::Wiped);
     assert_eq!(SimulatedReader::new("acme", "users").read_to_checkpoint(world), ["a", "b"]);
 }
 

@@ -1,31 +1,25 @@
 //! A simulated deployment with one lane. Each event is applied to the deployment and, if it changes
 //! what readers should see, to the model.
 
-use std::{
-    collections::{BTreeMap, BTreeSet, VecDeque},
-    sync::Arc,
-};
-
+use parking_lot::MutexGuard;
 use scrollgate_control::{CollectionSettings, SharedCatalog, ShorteningPolicy};
 use scrollgate_log::{
-    Topic,
+    ReadBarrier, Record, Topic,
     format::{
-        Batch, BatchId, ChangeOutcome, Command, CommandAction, CommitRecord, InboxPosition,
-        InboxRecord, Incarnation, QueuedChange, SequenceGap, WriteMode,
+        Batch, BatchId, Command, CommandAction, CommitRecord, Incarnation, QueuedChange,
+        SequenceGap, WriteMode,
     },
 };
 use scrollgate_protocol::{CollectionName, Timestamp, body};
 
 use super::{
     COLLECTIONS, IDS, Sabotage,
+    client::Delivery,
+    log::SimulatedLog,
     model::{Model, object_text},
-    node::{SimulatedLog, SimulatedNode},
-};
-use crate::writer::{
-    builder::{ReadContext, TransactionBuilder},
-    inbox::InboxEntry,
-    overlay::Overlay,
-    retention::{PassProgress, RetentionPass},
+    node::{PRUNE_INTERVAL, Role, SimulatedNode},
+    process::{Environment, Process, TICK},
+    worker::SimulatedWorker,
 };
 
 /// The bounds on every collection's `history`.
@@ -33,8 +27,6 @@ pub const MIN_HISTORY_SECONDS: u64 = 10;
 pub const MAX_HISTORY_SECONDS: u64 = 20;
 /// Every collection's `tombstone_retention`.
 pub const TOMBSTONE_RETENTION_SECONDS: u64 = 60;
-/// The writer's view catches up once it is more than this many transactions behind.
-const MAX_WRITER_LAG: usize = 3;
 
 #[derive(Clone, Copy)]
 pub enum ChangeKind {
@@ -43,62 +35,71 @@ pub enum ChangeKind {
     Erase,
 }
 
-/// Whether a transaction's tombstones reach the log.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Tombstones {
-    Written,
-    /// Simulates a retention pass that has not written its tombstones yet.
-    Omitted,
+pub fn feed_topic(collection: &str) -> Topic {
+    Topic::Feed(collection.parse().unwrap())
 }
 
-/// The log, the writer, the gateways and the clock, together with the model that they should match.
+/// The log, the nodes and the clock, together with the model that they should match.
 pub struct World {
-    pub log: SimulatedLog,
-    /// The current collections. A gateway's copy may be older.
+    /// The current collections. A node's copy may be older.
     pub collections: SharedCatalog,
     pub gateways: Vec<SimulatedNode>,
+    pub workers: Vec<SimulatedWorker>,
+    /// The index of the worker that the lane is assigned to.
+    pub owner: usize,
     pub model: Model,
     pub now: Timestamp,
     /// The highest value that `now` has had. The clock can go back.
     pub max_time: Timestamp,
     pub sabotage: Sabotage,
-    /// The node whose view the writer decides against.
-    writer: SimulatedNode,
-    /// The writer's copy of the collections, while that lags behind a change to a projection.
-    pub lagging_writer_collections: Option<SharedCatalog>,
-    pub last_commit: CommitRecord,
-    overlays: VecDeque<Overlay>,
-    /// Whether the writer has assigned no lane sequence since it took over.
-    needs_gap: bool,
+    /// The process that changes the collections.
+    admin: Process,
+    /// This is the last field, so that the runtime outlives the processes.
+    pub environment: Environment,
 }
 
 impl World {
     /// Creates a deployment that has all the [`COLLECTIONS`], and gateways that are up to date.
     pub fn new(gateways: usize, sabotage: Sabotage) -> Self {
-        let collections = SharedCatalog::default();
+        Self::seeded(0, gateways, sabotage)
+    }
+
+    /// Does the same as [`Self::new`]. `seed` decides in which pieces the nodes receive their records.
+    pub fn seeded(seed: u64, gateways: usize, sabotage: Sabotage) -> Self {
         let now = Timestamp(1_000_000_000);
+        let mut environment = Environment::new(seed, now, sabotage);
+        let admin = Process::start(&mut environment);
+        let mut start = |role| SimulatedNode::start(&mut environment, role);
+        let nodes = (0..gateways).map(|_| start(Role::Gateway)).collect();
+        let workers = (0..2).map(|_| SimulatedWorker::new(start(Role::Worker))).collect();
         let mut world = Self {
-            log: SimulatedLog::new(),
-            gateways: (0..gateways).map(|_| SimulatedNode::new(&collections)).collect(),
+            collections: SharedCatalog::default(),
+            gateways: nodes,
+            workers,
+            owner: 0,
             model: Model::default(),
             now,
             max_time: now,
             sabotage,
-            writer: SimulatedNode::new(&collections),
-            lagging_writer_collections: None,
-            last_commit: CommitRecord { generation: 7, ..CommitRecord::default() },
-            overlays: VecDeque::new(),
-            needs_gap: true,
-            collections,
+            admin,
+            environment,
         };
         for name in COLLECTIONS {
             world.create_collection(name);
         }
-        world.take_over();
+        world.with_writer(|_| Ok(()));
         for gateway in 0..gateways {
             world.catch_up(gateway);
         }
         world
+    }
+
+    pub fn log(&self) -> MutexGuard<'_, SimulatedLog> {
+        self.environment.log.lock()
+    }
+
+    pub fn last_commit(&self) -> CommitRecord {
+        self.log().last_commit()
     }
 
     pub fn time_after(&self, seconds: i64) -> Timestamp {
@@ -109,6 +110,7 @@ impl World {
     pub fn advance_clock(&mut self, seconds: i64) {
         self.now = self.time_after(seconds);
         self.max_time = self.max_time.max(self.now);
+        *self.environment.wall_clock.lock() = self.now;
     }
 
     fn create_collection(&mut self, name: &str) {
@@ -130,9 +132,10 @@ impl World {
                 self.model.loading_collections.remove(name);
             }
         }
-        let collection =
-            settings.apply(&name.parse().unwrap(), &self.collections, ShorteningPolicy::Confirmed);
-        Arc::make_mut(&mut self.collections).put(collection.unwrap());
+        let name: CollectionName = name.parse().unwrap();
+        let put = self.admin.control.put_collection(&name, settings, ShorteningPolicy::Confirmed);
+        self.admin.wait(put).unwrap();
+        self.collections = self.admin.control.catalog();
     }
 
     /// Deletes the collection's objects, removes the collection, and creates it again.
@@ -144,86 +147,33 @@ impl World {
             account.erasures.remove_collection(name);
             account.loading.remove(name);
         }
-        let (name, incarnation) = self.current_incarnation(name);
-        Arc::make_mut(&mut self.collections).remove(&name, incarnation);
-        self.model.loading_collections.remove(&*name);
-        self.model.projections.forget(&name);
-        self.lagging_writer_collections = None;
+        self.admin.wait(self.admin.control.remove_collection(&self.collections[name])).unwrap();
+        self.model.loading_collections.remove(name);
+        self.model.projections.forget(name);
         self.model.resets += 1;
-        self.create_collection(&name);
+        self.create_collection(name);
     }
 
     fn current_incarnation(&self, name: &str) -> (CollectionName, Incarnation) {
         (name.parse().unwrap(), self.collections[name].incarnation)
     }
 
-    /// Builds a transaction with `fill`, and appends its records to the log.
-    pub fn commit(&mut self, tombstones: Tombstones, fill: impl FnOnce(&mut TransactionBuilder)) {
-        let transaction = self.writer.view.read(|snapshot| {
-            let unwritable = BTreeSet::new();
-            let context = ReadContext {
-                log_id: "log",
-                collections: (self.lagging_writer_collections.as_ref())
-                    .unwrap_or(&self.collections)
-                    .clone(),
-                snapshot,
-                overlays: &self.overlays,
-                unwritable: &unwritable,
-            };
-            // The time takes the place of a random number, so that a seed always gives the same run.
-            let new_gap =
-                || SequenceGap::new(self.last_commit.sequence, BTreeMap::new(), self.now.0);
-            let mut builder = TransactionBuilder::new(
-                context,
-                &self.last_commit,
-                self.needs_gap.then(new_gap),
-                self.now,
-            );
-            fill(&mut builder);
-            Ok(builder.finish())
-        });
-        let transaction = transaction.unwrap();
-        assert!(transaction.outcomes.iter().all(|outcome| *outcome == ChangeOutcome::Applied));
-        for (topic, record) in transaction.records {
-            if tombstones == Tombstones::Written || record.value.is_some() {
-                let partition = self.log.entry(topic).or_default();
-                partition.records.push((partition.end, transaction.commit_record.time, record));
-                partition.end += 1;
-            }
-        }
-        self.needs_gap &= transaction.overlay.gap.is_none();
-        self.last_commit = transaction.commit_record;
-        self.overlays.push_back(transaction.overlay);
-        if self.overlays.len() > MAX_WRITER_LAG {
-            self.catch_up_writer();
-        }
-    }
-
-    pub fn catch_up_writer(&mut self) {
-        self.writer.catch_up(&self.log, &self.collections);
-        self.overlays.clear();
-    }
-
-    /// Decides an inbox record in a transaction of its own. The inbox topic is not simulated.
-    fn decide(&mut self, record: InboxRecord) {
-        let position = InboxPosition { offset: 0, key_hash: 0 };
-        let entry = InboxEntry { position, record: Ok(record), claim: None };
-        self.commit(Tombstones::Written, |builder| builder.decide(&entry).unwrap());
+    /// Returns an id that no record in the inbox has had.
+    fn new_batch_id(&self) -> BatchId {
+        BatchId(self.log().partition(&Topic::Inbox).end.into())
     }
 
     fn decide_command(&mut self, tenant: &str, action: CommandAction) {
-        self.decide(InboxRecord::Command(Command {
-            id: BatchId(0),
-            tenant: tenant.parse().unwrap(),
-            action,
-        }));
+        let command = Command { id: self.new_batch_id(), tenant: tenant.parse().unwrap(), action };
+        self.decide(command.to_record());
     }
 
     /// Writes one request. Each change is given as its collection, id and kind. Deletes of objects that
     /// do not exist are skipped, so that every change has the outcome `Applied`.
     pub fn write(&mut self, tenant: &str, changes: &[(&str, &str, ChangeKind)]) {
         let mut value = self.model.change_count;
-        let time = self.last_commit.time.max(self.now).0;
+        let last_commit = self.last_commit();
+        let time = last_commit.time.max(self.now).0;
         let mut text = String::new();
         let account = self.model.begin_request(tenant);
         for &(collection, id, kind) in changes {
@@ -241,7 +191,7 @@ impl World {
                 }
                 ChangeKind::Erase => {
                     account.objects.remove(&key);
-                    account.erasures.erased_to.insert(key, self.last_commit.sequence);
+                    account.erasures.erased_to.insert(key, last_commit.sequence);
                     // The response to an erasure waits until the read leases have expired.
                     for gateway in &mut self.gateways {
                         gateway.has_read_lease &= self.sabotage == Sabotage::EndlessReadLease;
@@ -268,13 +218,14 @@ impl World {
                 QueuedChange { incarnation, change, erase: erasures.contains(&index) }
             })
             .collect();
-        self.decide(InboxRecord::Batch(Batch {
-            id: BatchId(0),
+        let batch = Batch {
+            id: self.new_batch_id(),
             mode: WriteMode::Versioned,
-            wants_receipt: false,
+            wants_receipt: true,
             traceparent: None,
             changes,
-        }));
+        };
+        self.decide(batch.to_record());
     }
 
     /// Empties a feed, which leaves it loading.
@@ -324,72 +275,46 @@ impl World {
         }
     }
 
-    /// Runs a whole retention pass. The simulated feeds are small enough for a single step.
-    pub fn run_retention_pass(&mut self, tombstones: Tombstones) {
-        self.lagging_writer_collections = None;
-        self.catch_up_writer();
-        let mut pass = RetentionPass::default();
-        self.commit(tombstones, |builder| {
-            assert!(pass.step(builder, 0).unwrap() == PassProgress::Finished)
-        });
-        // `must_repeat` means that the pass emptied a feed of a removed collection.
-        self.model.resets += u64::from(pass.must_repeat);
-    }
-
-    /// Compacts the first `fraction` of each partition, by removing the superseded records that are
-    /// older than the collection's `history`. A fraction of 1 or more covers the whole partition.
+    /// Compacts the first `fraction` of each of the lane's compacted partitions, by removing the
+    /// superseded records that are older than `history`. A fraction of 1 or more covers all of them.
     pub fn compact(&mut self, fraction: f64) {
-        for (topic, partition) in &mut self.log {
-            let history = if let Topic::Feed(name) = topic {
-                self.collections[name].history.duration()
-            } else {
-                Default::default()
+        for (topic, partition) in &mut self.log().partitions {
+            let history = match topic {
+                Topic::Feed(name) => self.collections[name].history.duration(),
+                Topic::Positions => Default::default(),
+                _ => continue,
             };
-            let all = partition.records.clone();
-            let end = (partition.end as f64 * fraction) as u64;
-            partition.records.retain(|(offset, time, record)| {
-                let is_superseded = || {
-                    all.iter().any(|(later, _, other)| later > offset && other.key == record.key)
-                };
-                *offset >= end || *time > self.now.less(history) || !is_superseded()
-            });
+            partition.compact(fraction, self.now, history);
         }
-    }
-
-    /// Moves the writer to a new node, which builds its view from the log and writes a commit record.
-    pub fn take_over(&mut self) {
-        self.writer = SimulatedNode::new(&self.collections);
-        self.lagging_writer_collections = None;
-        self.needs_gap = true;
-        self.catch_up_writer();
-        self.commit(Tombstones::Written, |_| {});
-    }
-
-    /// Replaces the gateway's view with an empty one, so that it must read the log from the start.
-    pub fn rebuild(&mut self, gateway: usize) {
-        let rebuilds = self.gateways[gateway].rebuilds + 1;
-        self.gateways[gateway] = SimulatedNode::new(&self.collections);
-        self.gateways[gateway].rebuilds = rebuilds;
     }
 
     pub fn catch_up(&mut self, gateway: usize) {
-        self.gateways[gateway].catch_up(&self.log, &self.collections);
+        self.gateways[gateway].pass_barrier(ReadBarrier::Watermark);
     }
 
-    /// Delivers up to `max_records` of one topic to the gateway. An index beyond the log's last topic
-    /// stands for the control topic, and updates the gateway's collections.
+    /// Runs one step of the gateway, in which it receives up to `max_records` of one of four topics.
     pub fn deliver(&mut self, gateway: usize, topic_index: usize, max_records: usize) {
-        let node = &mut self.gateways[gateway];
-        node.applies_partial_transactions = self.sabotage == Sabotage::PartialTransactions;
-        match self.log.keys().nth(topic_index) {
-            Some(selected) => node.read(&self.log, |topic| topic == selected, max_records),
-            None => node.collections = self.collections.clone(),
+        let process = &self.gateways[gateway].process;
+        if self.sabotage == Sabotage::PartialTransactions {
+            // The view does not wait for any feed record if the commit records name none.
+            process.client.network.lock().tampering = Some(Box::new(|record: &mut Record| {
+                if !SequenceGap::is_gap(record)
+                    && let Ok(mut commit) = CommitRecord::from_record(record)
+                {
+                    commit.last_records.clear();
+                    *record = commit.to_record();
+                }
+            }));
+            process.tick_with(TICK, Delivery::Only(Topic::Positions, usize::MAX));
+            process.client.network.lock().tampering = None;
         }
+        let [users, teams] = COLLECTIONS.map(feed_topic);
+        let topic = [users, teams, Topic::Positions, Topic::Control][topic_index].clone();
+        process.tick_with(TICK, Delivery::Only(topic, max_records));
     }
 
-    /// Removes the superseded lines that are older than `history` from the gateway's view.
+    /// Lets the gateway's view remove the superseded lines that are older than `history`.
     pub fn prune(&mut self, gateway: usize) {
-        let SimulatedNode { view, collections, .. } = &mut self.gateways[gateway];
-        view.prune(collections, self.now).unwrap();
+        self.gateways[gateway].process.tick_with(PRUNE_INTERVAL, Delivery::Nothing);
     }
 }

@@ -47,6 +47,9 @@ const ACTIONS: &[(&str, &str, &str)] = &[
     ("DELETE", "/admin/keys/{id}", PARTNER_KEY_REVOKE_ACTION),
     ("GET", "/admin/export", "deployment.export"),
     ("POST", "/admin/import", "deployment.import"),
+    ("POST", "/admin/backup", "deployment.export"),
+    ("POST", "/admin/backup/saved", "deployment.backup"),
+    ("POST", "/admin/restore", "deployment.import"),
     ("POST", "/admin/upgrade", UPGRADE_ACTION),
     ("POST", "/admin/topics/{topic}/recover", "topic.recover"),
     ("POST", "/admin/sources/{name}/resync", "source.resync"),
@@ -125,6 +128,8 @@ impl<'a> Route<'a> {
         match self.pattern {
             // Ordinary writes with the shared tokens are the provider's data, and far too many.
             "/ingest" if !self.is_repair && Tokens::is_shared(operator) => None,
+            // These requests work only between two of `/admin/restore`, which are recorded.
+            "/admin/restore/lines" => None,
             "/admin/export" => Some(Recording::Change),
             _ if self.method != Method::GET => Some(Recording::Change),
             "/admin/rejects" => Some(Recording::Read),

@@ -1,6 +1,6 @@
 //! Prints numbers as PostgreSQL's `numeric` type does, which is how `jsonb` stores every number.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 /// `numeric` has at most this many digits after the point.
 const MAX_EXPONENT: isize = 16_383;
@@ -12,6 +12,7 @@ pub fn write_plain(number: &str, out: &mut String) -> Result<()> {
         out.push_str(number);
         return Ok(());
     }
+    ensure!(number.is_ascii(), "a number has a character that is not a digit");
     let (mantissa, exponent) = number.split_once(['e', 'E']).unwrap_or((number, "0"));
     let exponent =
         exponent.parse().ok().filter(|value| (-MAX_EXPONENT..=MAX_EXPONENT).contains(value));

@@ -1,7 +1,6 @@
 //! Fuzzes the parser of `/ingest` bodies. A body must either be rejected with at least one error,
 //! or yield changes that each render as a single line with the same id, and whose digests can be
 //! recomputed from the objects' text.
-#![no_main]
 
 use scrollgate_protocol::{
     Digest,
@@ -9,7 +8,7 @@ use scrollgate_protocol::{
     line::{self, Rendered},
 };
 
-libfuzzer_sys::fuzz_target!(|body: &[u8]| {
+pub fn check(body: &[u8]) {
     for bare_objects in [false, true] {
         let tenant = "acme".parse().ok();
         let collection = "users".parse().ok();
@@ -25,4 +24,4 @@ libfuzzer_sys::fuzz_target!(|body: &[u8]| {
             }
         }
     }
-});
+}

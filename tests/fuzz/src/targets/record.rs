@@ -1,15 +1,14 @@
 //! Fuzzes the decoders of Kafka records, because another program can write anything to a topic. A
 //! record must either be rejected, or decode to a value that is unchanged by encoding and decoding
 //! it again.
-#![no_main]
 
 use scrollgate_log::{
     Record,
     format::{CommitRecord, FeedRecord, InboxRecord, Receipt, RejectRecord},
 };
 
-// The input is a key, a header and an optional value, separated by `|`.
-libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+/// The input is a key, a header and an optional value, separated by `|`.
+pub fn check(input: &[u8]) {
     let mut fields = input.splitn(3, |&byte| byte == b'|').map(|field| field.to_vec().into());
     let key = fields.next();
     let header = fields.next();
@@ -23,6 +22,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         let encoded = match &decoded {
             InboxRecord::Batch(batch) => batch.to_record(),
             InboxRecord::Command(command) => command.to_record(),
+            InboxRecord::Import(step) => step.to_record(),
         };
         assert_eq!(InboxRecord::from_record(&encoded).unwrap(), decoded);
     }
@@ -35,4 +35,4 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     if let Ok(decoded) = RejectRecord::from_record(&record) {
         assert_eq!(RejectRecord::from_record(&decoded.to_record()).unwrap(), decoded);
     }
-});
+}

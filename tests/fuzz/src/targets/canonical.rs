@@ -1,7 +1,6 @@
 //! Compares the protocol's JSON parser with `serde_json` and `serde_json_canonicalizer`. They must
 //! agree on whether a text is valid, on its value and on its canonical form, except that the
 //! protocol's parser also rejects repeated keys and excessive nesting.
-#![no_main]
 
 use scrollgate_protocol::json::{Error, Value};
 
@@ -11,7 +10,8 @@ fn may_be_rounded(text: &str) -> bool {
     text.split(|character: char| !character.is_ascii_digit()).any(|digits| digits.len() > 15)
 }
 
-libfuzzer_sys::fuzz_target!(|text: &str| {
+pub fn check(input: &[u8]) {
+    let Ok(text) = str::from_utf8(input) else { return };
     // serde_json treats keys with this prefix as internal markers, and not as ordinary keys.
     if text.contains("$serde_json") {
         return;
@@ -28,4 +28,4 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
         (Err(Error::RepeatedKey(_) | Error::TooDeep), _) | (Err(_), Err(_)) => {}
         (ours, reference) => panic!("{ours:?}, but serde_json has {reference:?}"),
     }
-});
+}

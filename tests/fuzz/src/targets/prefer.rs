@@ -1,12 +1,11 @@
 //! Fuzzes the parser of the `Prefer` header. It must report a preference only if the header
 //! contains that preference's name, and must limit `wait` to 60 s.
-#![no_main]
 
 use axum::http::{HeaderMap, HeaderValue};
 use scrollgate_web::Prefer;
 
-// Each line of the input is the value of one `Prefer` header.
-libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+/// Each line of the input is the value of one `Prefer` header.
+pub fn check(input: &[u8]) {
     let mut headers = HeaderMap::new();
     for value in input.split(|&byte| byte == b'\n').flat_map(HeaderValue::from_bytes) {
         headers.append("prefer", value);
@@ -16,4 +15,4 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     assert!(!prefer.stream || text.contains("stream"));
     assert!(!prefer.respond_async || text.contains("respond-async"));
     assert!(prefer.wait.is_none_or(|wait| text.contains("wait") && wait.as_secs() <= 60));
-});
+}

@@ -1,6 +1,5 @@
 //! Fuzzes the verification of webhook signatures. The input is not signed with the secret, so every
 //! scheme must reject it.
-#![no_main]
 
 use axum::http::{HeaderMap, HeaderValue};
 use scrollgate_protocol::Timestamp;
@@ -15,8 +14,8 @@ const HEADERS: [&str; 6] = [
     "x-shopify-hmac-sha256",
 ];
 
-// The input's lines are the values of `HEADERS`, in order. The whole input is also the body.
-libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+/// The input's lines are the values of `HEADERS`, in order. The whole input is also the body.
+pub fn check(input: &[u8]) {
     let mut headers = HeaderMap::new();
     let values = input.split(|&byte| byte == b'\n').flat_map(HeaderValue::from_bytes);
     for (name, value) in HEADERS.into_iter().zip(values) {
@@ -31,4 +30,4 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         let result = scheme.verify(&["whsec_c2VjcmV0".into()], &headers, input, Timestamp(0));
         assert!(result.is_err());
     }
-});
+}
