@@ -11,7 +11,7 @@ use reqwest::{
 };
 use serde_json::Value;
 
-use crate::{TEST_TIMEOUT, assert_mentions};
+use crate::{TEST_TIMEOUT, assert_mentions, eventually};
 
 /// Returns the shared HTTP client. It ignores proxy variables and does not decompress responses.
 pub fn client() -> &'static Client {
@@ -30,6 +30,10 @@ pub trait Call: Sized {
     /// Sends the request, and returns as soon as the response headers arrive, so that the body can
     /// be read line by line. Asserts that the status is 200.
     fn open(self) -> LineStream;
+
+    /// Repeats the request while the response has one of these statuses, and returns the first other
+    /// response. Use this method for the statuses that a stalled machine can cause, such as 202 and 503.
+    fn retry_on(self, statuses: &[u16]) -> Reply;
 
     /// Sends the request, and reads the whole response, whatever its status.
     #[track_caller]
@@ -63,6 +67,14 @@ impl Call for RequestBuilder {
         let response = self.send().unwrap();
         assert_eq!(response.status(), 200, "{:?}", response.text());
         LineStream(BufReader::new(response))
+    }
+
+    #[track_caller]
+    fn retry_on(self, statuses: &[u16]) -> Reply {
+        eventually(&format!("a status other than {statuses:?}"), || {
+            let reply = self.try_clone().expect("the body is not a stream").reply();
+            (!statuses.contains(&reply.status)).then_some(reply)
+        })
     }
 }
 
@@ -150,7 +162,7 @@ impl LineStream {
     /// checkpoints with no change before them.
     #[track_caller]
     pub fn next_changes(&mut self) -> Vec<Value> {
-        crate::eventually("a change", || Some(self.until_checkpoint()).filter(|all| all.len() > 1))
+        eventually("a change", || Some(self.until_checkpoint()).filter(|all| all.len() > 1))
     }
 
     /// Discards lines until the server ends the stream.

@@ -71,21 +71,29 @@ fn no_write_is_direct_while_the_inbox_has_a_change_that_could_undo_it() {
 #[test]
 #[ignore = "needs Kafka; use tests/run"]
 fn a_direct_write_whose_transaction_fails_is_applied_once_through_the_inbox() {
-    let kafka = Kafka::shared();
-    let acme = on_one_lane(&kafka);
-    let version = write_directly(&acme);
-    let stores = |topic, text: &str| {
-        let values = kafka.records(topic).into_iter().filter_map(|record| record.value);
-        values.filter(|value| value.contains(text)).count()
-    };
-    assert_eq!(stores("inbox", &format!("content {version}\"")), 0);
+    // A takeover that takes longer than 10 s gives 503. Repeating only the request would hide a broken
+    // fallback, so the whole test starts again.
+    wait_until("a takeover that is in time", || {
+        let kafka = Kafka::shared();
+        let acme = on_one_lane(&kafka);
+        let version = write_directly(&acme);
+        let stores = |topic, text: &str| {
+            let values = kafka.records(topic).into_iter().filter_map(|record| record.value);
+            values.filter(|value| value.contains(text)).count()
+        };
+        assert_eq!(stores("inbox", &format!("content {version}\"")), 0);
 
-    // The writer notices only in its next transaction that it has been fenced.
-    transactional_producer(&kafka, &kafka.name("lane.0"));
-    let reply = acme.post("", upsert(1, 1_000).to_string()).reply();
-    assert!(reply.status == 202 || reply.json()["applied"] == 1, "{}", reply.text());
-    wait_until("the change", || stores("feed.users", "content 1000") == 1);
-    assert_eq!(acme.metric(r#"scrollgate_decided_changes_total{outcome="unchanged"}"#), 0.0);
+        // The writer notices only in its next transaction that it has been fenced.
+        transactional_producer(&kafka, &kafka.name("lane.0"));
+        let reply = acme.post("", upsert(1, 1_000).to_string()).reply();
+        if reply.status == 503 {
+            return false;
+        }
+        assert!(reply.status == 202 || reply.json()["applied"] == 1, "{}", reply.text());
+        wait_until("the change", || stores("feed.users", "content 1000") == 1);
+        assert_eq!(acme.metric(r#"scrollgate_decided_changes_total{outcome="unchanged"}"#), 0.0);
+        true
+    });
 }
 
 #[test]
@@ -111,5 +119,7 @@ fn a_direct_write_does_not_overtake_a_change_that_the_writer_cannot_read_yet() {
     });
     assert!(reply.status == 202 || reply.json()["stale"] == 1, "{}", reply.text());
     acme.write_until_decided(&upsert(2, 1));
-    assert_eq!(acme.metric(r#"scrollgate_decided_changes_total{outcome="stale"}"#), 1.0);
+    // The writer may count an outcome after its receipt has been read.
+    let stale = r#"scrollgate_decided_changes_total{outcome="stale"}"#;
+    wait_until("one stale change", || acme.metric(stale) == 1.0);
 }

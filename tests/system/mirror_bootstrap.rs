@@ -43,6 +43,8 @@ impl PausedBootstrap {
         let database = Database::sqlite();
         let mut command = scrollgate();
         command.args(["mirror", &gateway.url("/feed/users"), "--into", &database.target()]);
+        // The default would end the retries after 20 s.
+        command.args(["--retry-for", "5m"]);
         let mirror = Process::start(command.env("SCROLLGATE_KEY", "k"));
         // The first request validates the cursor, and the second gets the page.
         gateway.request(2);

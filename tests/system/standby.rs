@@ -26,10 +26,15 @@ fn changes(version: u32, objects: u32) -> Vec<Value> {
 
 /// Repeats a write until it has been decided, and returns the outcomes.
 fn write(worker: &Node, changes: &[Value]) -> Value {
-    eventually("a write to be decided", || {
-        let reply = worker.ingest("collection=users", json!(changes).to_string()).reply();
-        (reply.status == 200).then(|| reply.json())
-    })
+    let request = worker.ingest("collection=users", json!(changes).to_string());
+    request.retry_on(&[202, 429, 503]).expect(200).json()
+}
+
+/// Counts the objects in a feed that fits on one page. Waits while its lane is unavailable.
+fn count_objects(gateway: &Node, key: &str) -> usize {
+    let mut replica = Replica::default();
+    assert!(replica.apply(&gateway.feed(key, "/users").retry_on(&[503]).expect(200).lines()));
+    replica.objects.len()
 }
 
 /// Asserts that every lane has a writer that knows the stored versions, which must be above 1.
@@ -141,27 +146,31 @@ fn four_workers_store_half_each_and_standbys_take_over_without_loading() {
         worker.stop(Signal::SIGTERM).success();
     }
     assert_old_versions_are_stale(others[0]);
-    assert_eq!(Replica::bootstrap(&gateway, &gateway.new_key("7"), "users").objects.len(), 20);
+    assert_eq!(count_objects(&gateway, &gateway.new_key("7")), 20);
 }
 
 /// Sends requests for the tenant `abc` to a worker that does not store its lane.
 fn check_intake_without_a_copy(worker: &Node, gateway: &Node) {
     let query = "tenant=abc&collection=users";
+    let write = |changes: Value| {
+        worker.ingest(query, changes.to_string()).retry_on(&[202, 429, 503]).expect(200);
+    };
     // Together these exceed the lane's backlog limit, so their permits must be released.
     for _ in 0..3 {
-        let reply = worker.ingest(query, upserts(0..20, 100_000).to_string()).reply();
-        assert!([200, 202].contains(&reply.status), "{}", reply.text());
+        write(upserts(0..20, 100_000));
     }
     let key = gateway.new_key("abc");
-    let checkpoint = gateway.feed(&key, "/users?cursor=now").expect(200).lines().remove(0);
-    let repair = format!("{query}&mode=repair&since={}", checkpoint["cursor"].as_str().unwrap());
+    let checkpoint =
+        || gateway.feed(&key, "/users?cursor=now").retry_on(&[503]).expect(200).lines().remove(0);
+    let repair = format!("{query}&mode=repair&since={}", checkpoint()["cursor"].as_str().unwrap());
     let repair = || {
         let request = worker.private(Method::POST, &format!("/ingest?{repair}"));
-        request.bearer_auth(ADMIN_TOKEN).json(&upserts(50..51, 0))
+        request.bearer_auth(ADMIN_TOKEN).json(&upserts(50..51, 0)).retry_on(&[202, 503])
     };
-    assert_eq!(repair().expect(200).json()["applied"], 1);
+    repair().expect(200);
+    wait_until("the repaired object", || checkpoint()["count"] == 21);
     gateway.admin(Method::DELETE, "/tenants/abc/feed/users").expect(202);
-    worker.ingest(query, upserts(0..1, 0).to_string()).expect(200);
+    write(upserts(0..1, 0));
     repair().expect_problem(410, "cursor_expired", "`since` has expired");
 }
 
@@ -197,7 +206,7 @@ fn a_source_writes_to_every_lane_and_a_lost_workers_copies_are_replaced() {
         let change = json!({ "tenant": tenant, "object": { "id": 1 } });
         kafka.produce("theirs", &RawRecord { value: Some(change.to_string()), ..<_>::default() });
         let (gateway, key) = (&nodes[round % 2], nodes[0].new_key(tenant));
-        wait_until("the change", || Replica::bootstrap(gateway, &key, "users").objects.len() == 1);
+        wait_until("the change", || count_objects(gateway, &key) == 1);
     }
     for node in &nodes {
         assert!(!node.log().contains("is not deciding changes"), "{}", node.log());

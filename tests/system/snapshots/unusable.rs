@@ -112,7 +112,7 @@ fn a_snapshot_is_ignored_if_kafka_may_have_removed_tombstones_since() {
     let worker = store.kafka_node(&kafka, "ingest");
     let acme = Acme::on(store.kafka_node(&kafka, "gateway"));
     let query = "tenant=acme&collection=users";
-    worker.ingest(query, upserts(0..2, 0).to_string()).expect(200);
+    worker.ingest(query, upserts(0..2, 0).to_string()).retry_on(&[202, 503]).expect(200);
     let snapshot = store.save(&acme);
 
     kafka.set("feed.users", &[("delete.retention.ms", "1000")]);
