@@ -7,8 +7,9 @@
 //! # Invariants
 //!
 //! - Opening a bucket does no I/O on it, so a store that is down cannot keep a process from starting.
-//! - Every operation has a timeout, and none panics.
-//! - A file appears whole or not at all.
+//! - No operation panics. Each has a timeout, except for an upload to a directory.
+//! - A file appears whole or not at all. In a directory, a power failure can still damage a file from
+//!   [`Bucket::put`], which does not sync it.
 //! - No error contains a credential.
 
 mod http;
@@ -230,5 +231,18 @@ mod tests {
             bucket.delete_directory("a").await.unwrap();
             assert_eq!(fs::read_dir(&root).unwrap().count(), 0);
         }
+    }
+
+    #[tokio::test]
+    async fn an_upload_to_an_existing_directory_is_private() {
+        let root = tempfile::tempdir().unwrap();
+        let local = root.path().join("local");
+        fs::write(&local, "abc").unwrap();
+        let location = format!("file://{}", root.path().display()).parse().unwrap();
+        let bucket = Bucket::open(&location).unwrap();
+        bucket.upload("copy", &local).await.unwrap();
+        assert_eq!(bucket.get("copy", 3).await.unwrap(), "abc");
+        let mode = root.path().join("copy").metadata().unwrap().permissions().mode();
+        assert_eq!(mode & 0o777, 0o600);
     }
 }

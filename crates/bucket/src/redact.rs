@@ -19,15 +19,21 @@ pub fn describe(error: &(dyn Error + 'static)) -> String {
         }
     }
     let secrets = env::vars_os().filter_map(|(name, value)| {
-        is_secret_variable(name.to_str()?).then(|| value.into_string().ok())?
+        let value = value.into_string().ok()?;
+        is_secret_variable(name.to_str()?, &value).then_some(value)
     });
     redact(text, secrets)
 }
 
-fn is_secret_variable(name: &str) -> bool {
-    ["AWS_", "AZURE_", "GOOGLE_"].iter().any(|prefix| name.starts_with(prefix))
-        && ["KEY", "SECRET", "TOKEN"].iter().any(|word| name.contains(word))
-        && !name.ends_with("_FILE")
+fn is_secret_variable(name: &str, value: &str) -> bool {
+    let has_any = |words: [&str; 3]| words.iter().any(|word| name.contains(word));
+    let prefixes = ["AWS_", "AZURE_", "GOOGLE_", "SERVICE_ACCOUNT"];
+    let is_key = has_any(["KEY", "SECRET", "TOKEN"]) && !name.ends_with("_FILE");
+    // A variable that should name a file may have been given the file's contents. The library then
+    // repeats them as the path that it could not open.
+    let may_be_contents =
+        has_any(["_FILE", "CREDENTIALS", "SERVICE_ACCOUNT"]) && !value.starts_with('/');
+    prefixes.iter().any(|prefix| name.starts_with(prefix)) && (is_key || may_be_contents)
 }
 
 fn redact(mut text: String, secrets: impl Iterator<Item = String>) -> String {

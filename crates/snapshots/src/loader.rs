@@ -73,7 +73,7 @@ enum Failure {
     Defect(#[from] Defect),
     #[error("{0}")]
     Unavailable(String),
-    #[error("the object store has just failed for other lanes")]
+    #[error("the snapshots of other lanes have just failed to load")]
     Outage,
     #[error("the view no longer wants the snapshot")]
     Unwanted,

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use scrollgate_harness::{
-    Call, Kafka, Mock, MockResponse, Node, Replica, S3Server, Signal, assert_mentions, eventually,
-    remove_cloud_variables, use_s3_endpoint, wait_until,
+    Call, Kafka, Mock, MockResponse, Node, Process, Replica, S3Server, Signal, assert_mentions,
+    remove_cloud_variables, serve, use_s3_endpoint, wait_until,
 };
 use serde_json::{Value, json};
 
@@ -28,10 +28,10 @@ fn workers_and_gateways_start_from_their_snapshots_in_s3() {
     let write = |version: u32| -> Value {
         let change = |tenant| json!({ "tenant": tenant, "version": version, "object": { "id": 1, "v": version } });
         let body = Value::from_iter(tenants.iter().map(change)).to_string();
-        let reply = || Some(worker.ingest("collection=users", body.clone()).reply());
-        eventually("a write", || reply().filter(|it| it.status == 200)).json()
+        worker.ingest("collection=users", body).retry_on(&[202, 503]).expect(200).json()
     };
-    assert_eq!(write(2)["applied"], 20);
+    // A repeated write counts as unchanged, so the feeds are checked for its effect at the end.
+    write(2);
 
     // Each role saves each lane, and removes the snapshots that it has superseded.
     let written = now_millis();
@@ -59,7 +59,7 @@ fn workers_and_gateways_start_from_their_snapshots_in_s3() {
     for node in [&worker, &gateway] {
         assert_eq!([LOADED, APPLIED].map(|name| node.metric(name)), [4.0, 0.0]);
     }
-    assert_eq!(write(3)["applied"], 20);
+    write(3);
     for tenant in &tenants {
         let replica = Replica::bootstrap(&gateway, &gateway.new_key(tenant), "users");
         assert_eq!((&replica.objects["1"]["v"], replica.changes_read), (&json!(3), 2));
@@ -125,6 +125,19 @@ fn each_providers_refusal_of_snapshots_is_logged_without_credentials() {
         assert!(node.metric(r#"scrollgate_snapshot_failures_total{operation="list"}"#) > 0.0);
         let log = node.log();
         assert!(!log.contains("hunter2") && !log.contains("echoed"), "{log}");
+    }
+}
+
+#[test]
+fn a_key_that_is_given_in_place_of_its_files_path_is_not_logged() {
+    let directory = tempfile::tempdir().unwrap();
+    for variable in ["GOOGLE_APPLICATION_CREDENTIALS", "GOOGLE_SERVICE_ACCOUNT"] {
+        let mut command = serve();
+        remove_cloud_variables(&mut command);
+        command.current_dir(&directory).args(["--snapshots", "gs://bucket"]);
+        command.env(variable, "{\n  \"private_key\": \"hunter2\"\n}\n");
+        let log = Process::run(&mut command).failure("service account file").stderr;
+        assert!(!log.contains("hunter2"), "{log}");
     }
 }
 
