@@ -31,6 +31,7 @@ mod replay;
 mod replication;
 mod requirements;
 mod router;
+mod schedule;
 mod schema;
 mod settings;
 mod snapshot;

@@ -1,9 +1,6 @@
 //! Applies the replication stream to the feeds, in whole database transactions.
 
-use std::{
-    collections::HashMap,
-    time::{Duration, Instant},
-};
+use std::{collections::HashMap, time::Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use pg_walstream::{LogicalReplicationMessage as Message, LogicalReplicationParser, TupleData};
@@ -12,25 +9,20 @@ use scrollgate_protocol::Timestamp;
 
 use super::{
     catalog::{Catalog, Lsn, Oid},
-    part::{CHECK_INTERVAL, Interruption, Part, claim_collections},
+    part::{Interruption, Part, claim_collections},
     progress::{StreamPoint, TransactionId},
     relations::Relation,
     replay::Replay,
     replication::{Receiver, ReplicationConnection},
     requirements,
     router::Router,
+    schedule::{Pending, Schedule},
     schema::{Schema, TableIndex, ensure_nothing_missing},
 };
 use crate::{
     context::SourceTransaction,
     status::{NeedsOperator, WaitReason},
 };
-
-const POLL_TIMEOUT: Duration = Duration::from_millis(100);
-/// The longest that complete transactions wait for a commit while more keep arriving.
-const MAX_COMMIT_DELAY: Duration = Duration::from_millis(250);
-/// How often the position is committed and confirmed while only other tables are changing.
-const IDLE_COMMIT_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Streams until the part is stopped, or until the catalog changes or a table needs a snapshot.
 pub fn run(
@@ -53,10 +45,8 @@ pub fn run(
         transaction: None,
         has_changes: false,
         has_made_progress: false,
-        committed_at: Instant::now(),
+        schedule: Schedule::new(Instant::now()),
         pending_transactions: 0,
-        linger: Duration::ZERO,
-        checked_at: Instant::now(),
         checked_lsn: catalog.server.lsn,
     };
     match stream.run(part).map_err(anyhow::Error::downcast) {
@@ -87,13 +77,10 @@ struct Stream<'a> {
     /// False until the stream has got somewhere. A part that stops at the same change on every retry
     /// must not appear to be running in between.
     has_made_progress: bool,
-    committed_at: Instant,
-    /// The number of transactions with changes that have been received since then.
+    schedule: Schedule,
+    /// The number of transactions with changes that have been received since the last commit.
     pending_transactions: usize,
-    /// How long to wait after the last commit before making the next one.
-    linger: Duration,
-    /// When the catalog was last read, and where the server's WAL ended then.
-    checked_at: Instant,
+    /// Where the server's WAL ended when the catalog was last read.
     checked_lsn: Lsn,
 }
 
@@ -104,41 +91,35 @@ fn timestamp_of(server_micros: i64) -> Timestamp {
 impl Stream<'_> {
     fn run(&mut self, part: &mut Part) -> Result<()> {
         while !part.context.tasks.is_stopping() {
-            let until_commit = self.linger.checked_sub(self.committed_at.elapsed());
-            let wait = until_commit.unwrap_or(POLL_TIMEOUT);
+            let wait = self.schedule.poll_timeout(Instant::now());
             if let Some(mut chunk) = part.context.block_on(self.receiver.next(wait))?? {
                 for message in chunk.messages.drain(..) {
                     self.receive(part, message)?;
                 }
             }
             if self.transaction.is_none() && self.replay.is_none() {
-                let has_moved = self.point.lsn > part.progress.position.point.lsn;
-                let is_awaited =
-                    !part.progress.tables.loading.is_empty() && !self.receiver.has_backlog();
-                let is_due = match self.router.is_empty() {
-                    true => {
-                        has_moved
-                            && (is_awaited || self.committed_at.elapsed() > IDLE_COMMIT_INTERVAL)
-                    }
-                    // A backlog may consist of keepalives alone, so it must not delay the commit for ever.
-                    false if self.receiver.has_backlog() => {
-                        self.committed_at.elapsed() > MAX_COMMIT_DELAY
-                    }
-                    false => self.committed_at.elapsed() >= self.linger,
-                };
-                if is_due {
+                if self.schedule.is_commit_due(self.pending(part), Instant::now()) {
                     self.commit(part)?;
                 }
                 self.end_loading(part)?;
             }
-            if self.checked_at.elapsed() > CHECK_INTERVAL {
+            if self.schedule.is_check_due(Instant::now()) {
                 self.check_catalog(part)?;
+                let started = Instant::now();
                 self.report(part)?;
-                // A slow report must not make the next check due after a single chunk.
-                self.checked_at = Instant::now();
+                self.schedule.record_check(started, Instant::now());
             }
         }
         Ok(())
+    }
+
+    fn pending(&self, part: &Part) -> Pending {
+        Pending {
+            has_changes: !self.router.is_empty(),
+            has_moved: self.point.lsn > part.progress.position.point.lsn,
+            has_backlog: self.receiver.has_backlog(),
+            is_awaited: !part.progress.tables.loading.is_empty(),
+        }
     }
 
     fn receive(&mut self, part: &mut Part, message: ReplicationCopyData) -> Result<()> {
@@ -288,9 +269,7 @@ impl Stream<'_> {
             time: timestamp_of(transaction.time),
             last_transaction: with_changes.or(self.point.last_transaction),
         };
-        let is_overdue = self.committed_at.elapsed() > MAX_COMMIT_DELAY
-            && !self.router.is_empty()
-            && self.receiver.has_backlog();
+        let is_overdue = self.schedule.is_commit_overdue(self.pending(part), Instant::now());
         if self.router.is_full() || is_overdue {
             self.commit(part)?;
         }
@@ -308,13 +287,9 @@ impl Stream<'_> {
         part.progress.position.point = self.point;
         let started = Instant::now();
         self.router.commit(part)?;
-        // Each commit costs a transaction in every lane that it touches. While changes arrive faster than
-        // they are committed, fewer and larger commits leave most of that time to other work.
-        let is_busy = std::mem::take(&mut self.pending_transactions) > 1;
-        self.linger =
-            if is_busy { (3 * started.elapsed()).min(MAX_COMMIT_DELAY) } else { Duration::ZERO };
+        let transactions = std::mem::take(&mut self.pending_transactions);
+        self.schedule.record_commit(transactions, started, Instant::now());
         self.receiver.confirm(self.point.lsn);
-        self.committed_at = Instant::now();
         self.has_made_progress = true;
         self.end_loading(part)
     }
@@ -334,6 +309,7 @@ impl Stream<'_> {
 
     /// Fails with [`Interruption::Changed`] if the tables are no longer as they were at the start.
     fn check_catalog(&mut self, part: &mut Part) -> Result<()> {
+        let started = Instant::now();
         claim_collections(part.context, part.settings)?;
         let catalog = part.read_catalog()?;
         let current = part.resolve(&catalog)?;
@@ -343,7 +319,7 @@ impl Stream<'_> {
                 && part.resync_request()?.is_none(),
             Interruption::Changed
         );
-        self.checked_at = Instant::now();
+        self.schedule.record_check(started, Instant::now());
         self.checked_lsn = catalog.server.lsn;
         Ok(())
     }
