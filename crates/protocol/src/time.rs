@@ -54,6 +54,12 @@ impl Timestamp {
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_millis(self.0.saturating_sub(earlier.0))
     }
+
+    /// Returns the time between the two timestamps, whichever is earlier. Unlike [`Self::since`], this does
+    /// not stay at zero after the clock has been set back.
+    pub fn distance(self, other: Self) -> Duration {
+        Duration::from_millis(self.0.abs_diff(other.0))
+    }
 }
 
 impl FromStr for Timestamp {

@@ -18,6 +18,7 @@ use scrollgate_harness::{
 use serde_json::{Value, json};
 
 use super::{configure, documented_config, github::hmac, wait_for_status};
+use crate::moves::{run, start_awaiting};
 
 pub const SECRET: &str = "whsec_c2VjcmV0";
 
@@ -216,6 +217,25 @@ fn a_webhook_only_triggers_a_fetch_and_its_payload_is_not_stored() {
     stripe.wait_for_feeds(&node, &key);
     assert_eq!(node.metric("scrollgate_source_drift_total"), 0.0);
     assert!(!node.log().contains("sk_test"));
+}
+
+#[test]
+fn a_restored_shim_sweeps_at_once_for_the_webhooks_that_the_backup_lacks() {
+    let files = tempfile::tempdir().unwrap();
+    let stripe = Stripe::start();
+    let old = Node::start(|serve| stripe.configure(serve, "6h")).ready();
+    let key = old.new_key("acme");
+    stripe.wait_for_feeds(&old, &key);
+    run(&old, files.path(), "export backup").success();
+    let event = stripe.account.lock().end("customer", 7);
+    webhook(&old, &event, SECRET, 0).expect(200);
+    stripe.wait_for_feeds(&old, &key);
+    old.stop(Signal::SIGTERM).success();
+
+    let new = start_awaiting("3", |serve| stripe.configure(serve, "6h"));
+    run(&new, files.path(), "import backup").success();
+    new.wait_until_ready();
+    stripe.wait_for_feeds(&new, &key);
 }
 
 #[test]

@@ -4,14 +4,16 @@
 //! first complete sweep during which nothing was blocked. That happens when the cause has gone, or when
 //! an operator has confirmed the hold.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
 
 use anyhow::Result;
-use scrollgate_protocol::Timestamp;
 
 use super::state::{
-    CONFIRMATION_PREFIX, Confirmation, HOLD_PREFIX, Hold, confirmation_key, hold_key,
-    next_retry_time, sweep_key,
+    CONFIRMATION_PREFIX, Confirmation, HOLD_PREFIX, Hold, confirmation_key, hold_key, retry_delay,
+    sweep_key,
 };
 use crate::{
     context::{SourceContext, SourceTransaction},
@@ -28,13 +30,21 @@ struct ActiveHold {
     /// Whether a change has been blocked since the feed's last sweep began.
     has_blocked: bool,
     blocked_sweeps: u32,
-    next_sweep_at: Timestamp,
+    /// When the last sweep ended, and how long after that the next one is due.
+    swept_at: Instant,
+    sweep_delay: Duration,
 }
 
 impl ActiveHold {
     /// The feed is due for a sweep at once, so that a restart with the right key ends the hold.
     fn new(hold: Hold) -> Self {
-        Self { hold, has_blocked: true, blocked_sweeps: 0, next_sweep_at: Timestamp(0) }
+        Self {
+            hold,
+            has_blocked: true,
+            blocked_sweeps: 0,
+            swept_at: Instant::now(),
+            sweep_delay: Duration::ZERO,
+        }
     }
 }
 
@@ -98,7 +108,7 @@ impl Holds {
     pub fn is_sweep_due(&self, feed_key: &str, context: &SourceContext) -> Result<Option<bool>> {
         let Some(active) = self.0.get(feed_key) else { return Ok(None) };
         let is_confirmed = self.confirmed(feed_key, context)?.is_some();
-        Ok(Some(is_confirmed || active.next_sweep_at <= Timestamp::now()))
+        Ok(Some(is_confirmed || active.swept_at.elapsed() >= active.sweep_delay))
     }
 
     pub fn sweep_began(&mut self, feed_key: &str) {
@@ -120,14 +130,13 @@ impl Holds {
             self.end(feed_key, transaction);
             return true;
         }
-        let interval = u64::try_from(sweep_every.as_millis()).unwrap_or(u64::MAX);
-        let regular_time = Timestamp(Timestamp::now().0.saturating_add(interval));
-        active.next_sweep_at = match active.hold.cause {
+        active.swept_at = Instant::now();
+        active.sweep_delay = match active.hold.cause {
             // Access can return at any time, and a sweep without it ends after a few requests.
             HoldCause::UnknownObjects => {
-                next_retry_time(active.blocked_sweeps + SKIPPED_RETRY_DELAYS).min(regular_time)
+                retry_delay(active.blocked_sweeps + SKIPPED_RETRY_DELAYS).min(sweep_every)
             }
-            HoldCause::MassDelete => regular_time,
+            HoldCause::MassDelete => sweep_every,
         };
         active.blocked_sweeps += 1;
         false

@@ -13,6 +13,7 @@ mod api;
 mod event;
 mod github;
 mod guard;
+mod heartbeat;
 mod holds;
 mod paging;
 mod recognition;
@@ -36,6 +37,7 @@ use secrecy::SecretString;
 
 use crate::{WorkerResources, context::SourceContext, runner::Connector, status::StatusReporter};
 use api::UpstreamApi;
+use heartbeat::HeartbeatWriter;
 use holds::Holds;
 use scheduler::SweepScheduler;
 pub use settings::ShimSettings;
@@ -98,6 +100,7 @@ impl Connector for Shim {
         context: &mut SourceContext,
         reporter: &mut StatusReporter,
     ) -> Result<()> {
+        let Some(mut heartbeat) = HeartbeatWriter::start(context)? else { return Ok(()) };
         let mut worker = ShimWorker::new(&self.settings, &self.api, context, reporter)?;
         let mut scheduler = SweepScheduler::default();
         let mut is_busy = true;
@@ -113,6 +116,7 @@ impl Connector for Shim {
                 }
                 worker.holds = Holds::load(worker.context)?;
             }
+            heartbeat.write_if_due(worker.context);
             worker.context.poll_state(if is_busy { Duration::ZERO } else { IDLE_POLL_TIMEOUT })?;
             is_busy = worker.fetch_dirty_objects()?;
             if !worker.context.needs_takeover() {

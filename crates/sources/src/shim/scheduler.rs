@@ -59,7 +59,6 @@ impl SweepScheduler {
     ) -> Result<()> {
         let settings = worker.settings;
         let now = Timestamp::now();
-        self.checked_at = Some(Instant::now());
         worker.guard.remove_expired();
         worker.holds.delete_used_confirmations(worker.context, transaction)?;
         let fixed_tenant = settings.tenant.fixed();
@@ -86,12 +85,16 @@ impl SweepScheduler {
                 continue;
             }
             let has_interval_passed =
-                state.swept_at.is_none_or(|at| now.since(at) >= settings.sweep_every.duration());
+                state.has_interval_passed(settings.sweep_every.duration(), now);
             let is_due = worker.holds.is_sweep_due(&key, worker.context)?;
-            if state.retry_at <= now && is_due.unwrap_or(has_interval_passed || feed.is_loading()) {
+            if !state.is_waiting_to_retry(now)
+                && is_due.unwrap_or(has_interval_passed || feed.is_loading())
+            {
                 self.due_keys.push(key);
             }
         }
+        // The interval counts from here, or a slow check would follow every batch of dirty objects.
+        self.checked_at = Some(Instant::now());
         Ok(())
     }
 }

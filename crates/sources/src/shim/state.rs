@@ -6,8 +6,9 @@
 //! | `sweep/TYPE/TENANT` | [`SweepState`] |
 //! | `hold/TYPE/TENANT` | [`Hold`] |
 //! | `confirmed/HOLD_ID` | [`Confirmation`] |
+//! | `heartbeat` | [`Heartbeat`] |
 //!
-//! The first release ignores the last two, and the fields that are marked with a default.
+//! The first release ignores the last three, and the fields that are marked with a default.
 
 use std::time::Duration;
 
@@ -21,6 +22,7 @@ pub const DIRTY_PREFIX: &str = "dirty/";
 pub const SWEEP_PREFIX: &str = "sweep/";
 pub const HOLD_PREFIX: &str = "hold/";
 pub const CONFIRMATION_PREFIX: &str = "confirmed/";
+pub const HEARTBEAT_KEY: &str = "heartbeat";
 
 const MAX_RETRY_DELAY: Duration = Duration::from_mins(5);
 /// The delays before the first retries of a request. All later ones wait [`MAX_RETRY_DELAY`].
@@ -55,14 +57,11 @@ pub struct DirtyMarker {
 }
 
 impl DirtyMarker {
-    /// Returns whether the marker, which is stored under `key`, is due at `now`.
-    ///
-    /// The time in the key may come from a clock that was ahead, so a marker never waits for longer
-    /// than its backoff. A webhook's marker has none, and is always due.
+    /// Returns whether the marker, which is stored under `key`, is due at `now`. A webhook's marker has
+    /// no backoff, and is always due.
     pub fn is_due(&self, key: &str, now: Timestamp) -> bool {
         let due = key.split('/').nth(1).and_then(|due| due.parse::<u64>().ok()).unwrap_or(0);
-        let wait = Duration::from_millis(due.saturating_sub(now.0));
-        wait.is_zero() || wait > self.failures.checked_sub(1).map_or(Duration::ZERO, retry_delay)
+        has_backoff_passed(Timestamp(due), self.failures, now)
     }
 }
 
@@ -92,6 +91,18 @@ pub struct SweepState {
     pub failures: u32,
     /// No list request is sent for this feed before this time.
     pub retry_at: Timestamp,
+}
+
+impl SweepState {
+    /// Returns whether `interval` has passed since the last sweep. A sweep that ended in the future was
+    /// timed by a clock that was ahead, so its age is unknown, and the next one is due.
+    pub fn has_interval_passed(&self, interval: Duration, now: Timestamp) -> bool {
+        self.swept_at.is_none_or(|at| at > now || now.since(at) >= interval)
+    }
+
+    pub fn is_waiting_to_retry(&self, now: Timestamp) -> bool {
+        !has_backoff_passed(self.retry_at, self.failures, now)
+    }
 }
 
 /// Returns the key of a feed's [`SweepState`].
@@ -189,12 +200,29 @@ pub fn confirmation_key(hold_id: &str) -> String {
     format!("{CONFIRMATION_PREFIX}{hold_id}")
 }
 
+/// Records when, and on which log, the shim was last running. [`heartbeat`](super::heartbeat) explains its
+/// use.
+#[derive(Serialize, Deserialize)]
+pub struct Heartbeat {
+    /// The log's id.
+    pub log: String,
+    pub at: Timestamp,
+}
+
+/// Returns whether a request that has failed `failures` times may be retried. `retry_at` may come from a
+/// clock that was ahead, so it is ignored if it is further away than the backoff allows.
+fn has_backoff_passed(retry_at: Timestamp, failures: u32, now: Timestamp) -> bool {
+    let wait = retry_at.since(now);
+    wait.is_zero() || wait > failures.checked_sub(1).map_or(Duration::ZERO, retry_delay)
+}
+
 /// Returns the time at which to retry a request that has just failed.
 pub fn next_retry_time(earlier_failures: u32) -> Timestamp {
     Timestamp(Timestamp::now().0 + retry_delay(earlier_failures).as_millis() as u64)
 }
 
-fn retry_delay(earlier_failures: u32) -> Duration {
+/// Returns how long to wait before retrying a request that has just failed.
+pub fn retry_delay(earlier_failures: u32) -> Duration {
     RETRY_BACKOFF.build().nth(earlier_failures as usize).unwrap_or(MAX_RETRY_DELAY)
 }
 
@@ -225,7 +253,31 @@ mod tests {
     }
 
     #[test]
+    fn a_clock_that_was_ahead_does_not_delay_a_sweep() {
+        let minute = |minutes: u64| Timestamp(minutes * 60_000);
+        let state = SweepState {
+            tenant: "t".parse().unwrap(),
+            type_name: "k".into(),
+            feed_instance: FeedInstance(1, 0),
+            swept_at: Some(minute(100)),
+            resume_at: None,
+            failures: 30,
+            retry_at: minute(100),
+        };
+        let times = [50, 97, 100, 159, 160].map(minute);
+        assert_eq!(
+            times.map(|now| state.has_interval_passed(Duration::from_hours(1), now)),
+            [true, true, false, false, true]
+        );
+        assert_eq!(
+            times.map(|now| state.is_waiting_to_retry(now)),
+            [false, true, false, false, false]
+        );
+    }
+
+    #[test]
     fn the_stored_formats_of_the_shim_are_unchanged() {
+        assert_round_trip::<Heartbeat>(r#"{"log":"l","at":"2026-01-02T03:04:05.678Z"}"#);
         assert_round_trip::<DirtyMarker>(r#"{"tenant":"t","kind":"k","id":"1","failures":0}"#);
         assert_round_trip::<DirtyMarker>(
             r#"{"tenant":"t","kind":"k","id":"1","failures":0,"announces_delete":true}"#,

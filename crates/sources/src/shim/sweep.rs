@@ -90,7 +90,7 @@ impl Sweep {
     }
 
     pub fn is_waiting_to_retry(&self) -> bool {
-        Timestamp::now() < self.state.retry_at
+        self.state.is_waiting_to_retry(Timestamp::now())
     }
 
     /// Performs one step of the current stage, and adds its results to the transaction. Returns

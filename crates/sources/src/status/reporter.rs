@@ -24,6 +24,24 @@ const STATE_LABELS: [(SourceState, &str); 3] = [
     (SourceState::Stopped, "stopped"),
 ];
 
+/// An attempt to write a status to the state topic.
+struct Report {
+    status: SourceStatus,
+    is_stored: bool,
+    /// The intervals count from the end of the write, so that a slow one does not make the next one due.
+    ended_at: Timestamp,
+}
+
+impl Report {
+    /// Returns whether `status` is due to follow this report. A jump of the clock in either direction
+    /// makes it due, because the stored status then has a wrong time.
+    fn is_next_due(&self, status: &SourceStatus, now: Timestamp) -> bool {
+        let is_unchanged = self.is_stored && self.status == *status;
+        let interval = if is_unchanged { HEARTBEAT_INTERVAL } else { UPDATE_INTERVAL };
+        self.status.state != status.state || now.distance(self.ended_at) >= interval
+    }
+}
+
 /// Tracks and publishes the status of one part. Dropping it removes the part's gauges, so that only
 /// the current owner exports them.
 pub struct StatusReporter {
@@ -31,9 +49,7 @@ pub struct StatusReporter {
     partition: Partition,
     tasks: TaskGroup,
     status: SourceStatus,
-    /// The status that was last written to the state topic. `None` before the first write and after
-    /// a failed one.
-    published: Option<SourceStatus>,
+    last_report: Option<Report>,
 }
 
 impl StatusReporter {
@@ -66,7 +82,7 @@ impl StatusReporter {
             log,
             tasks: tasks.clone(),
             status,
-            published: None,
+            last_report: None,
         }
     }
 
@@ -144,16 +160,11 @@ impl StatusReporter {
     /// Publishes the status if a report is due. Call this on every iteration of a part's loop.
     ///
     /// A new state is published at once, any other difference after [`UPDATE_INTERVAL`], and an
-    /// unchanged status after [`HEARTBEAT_INTERVAL`]. A failed write is retried by the next call.
+    /// unchanged status after [`HEARTBEAT_INTERVAL`]. A failed write counts as a difference.
     pub fn publish_if_due(&mut self) {
         let now = Timestamp::now();
         let status = &mut self.status;
-        let interval = match &self.published {
-            Some(published) if published == status => HEARTBEAT_INTERVAL,
-            Some(published) if published.state == status.state => UPDATE_INTERVAL,
-            _ => Duration::ZERO,
-        };
-        if now.since(status.updated_at) < interval {
+        if self.last_report.as_ref().is_some_and(|last| !last.is_next_due(status, now)) {
             return;
         }
         status.updated_at = now;
@@ -173,7 +184,9 @@ impl StatusReporter {
 
         let record = format::json_record(format!("{STATUS_KEY_PREFIX}{name}/{part}"), status);
         let written = self.tasks.block_on(self.log.append(&self.partition, record));
-        self.published = written.and_then(Result::ok).map(|_| status.clone());
+        let is_stored = matches!(written, Some(Ok(_)));
+        self.last_report =
+            Some(Report { status: status.clone(), is_stored, ended_at: Timestamp::now() });
     }
 }
 
@@ -190,5 +203,34 @@ impl Drop for StatusReporter {
         for gauge in [&METRICS.lag, &METRICS.last_error, &METRICS.held_feeds] {
             _ = gauge.remove_label_values(&[name, part]);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_report_is_due_after_its_interval_and_after_the_clock_was_set_back() {
+        let status = SourceStatus {
+            name: "app".into(),
+            part: 0,
+            state: SourceState::Running,
+            debezium_collection: None,
+            lag: 0,
+            drift: 0,
+            last_error: None,
+            last_error_at: None,
+            updated_at: Timestamp(3_590_000),
+            holds: Vec::new(),
+            postgres: None,
+        };
+        let due_times = |is_stored| {
+            let last = Report { status: status.clone(), is_stored, ended_at: Timestamp(3_600_000) };
+            [0, 3_601_000, 3_602_000, 3_630_000]
+                .map(|now| last.is_next_due(&status, Timestamp(now)))
+        };
+        assert_eq!(due_times(true), [true, false, false, true]);
+        assert_eq!(due_times(false), [true, false, true, true]);
     }
 }
