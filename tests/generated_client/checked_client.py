@@ -87,10 +87,7 @@ class CheckedClient:
 
     def client(self, url: str, token: str) -> Any:
         if (url, token) not in self.clients:
-            # A server may close the connection after refusing a request whose body has not arrived yet.
-            headers = {"Connection": "close"}
-            client_class = importlib.import_module("generated").AuthenticatedClient
-            self.clients[url, token] = client_class(url, token, headers=headers)
+            self.clients[url, token] = importlib.import_module("generated").AuthenticatedClient(url, token)
         return self.clients[url, token]
 
     def validate(self, described: Any, response: Any) -> None:

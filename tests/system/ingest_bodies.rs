@@ -1,11 +1,17 @@
 //! The request bodies and files that `/ingest` and `scrollgate push` accept, and the errors for
 //! those that they reject.
 
-use std::{fs, io::Write};
+use std::{
+    fs,
+    io::{Read, Write},
+    net::TcpStream,
+};
 
 use flate2::{Compression, write::GzEncoder};
 use reqwest::Method;
-use scrollgate_harness::{Call, Process, ProcessOutput, Replica, assert_mentions};
+use scrollgate_harness::{
+    Call, INGEST_TOKEN, Process, ProcessOutput, Replica, TEST_TIMEOUT, assert_mentions,
+};
 use serde_json::json;
 use tempfile::NamedTempFile;
 
@@ -141,6 +147,32 @@ fn writing_needs_a_token_and_known_parameters() {
     acme.post("&tennant=x", "").expect_problem(400, "invalid_request", "tennant");
     acme.ingest("tenant=%FF", "").expect_problem(400, "invalid_request", "UTF-8");
     assert_eq!(acme.post("", "").expect(200).json()["applied"], 0);
+}
+
+#[test]
+fn a_response_announces_the_end_of_the_connection_only_if_the_body_was_left_unread() {
+    let acme = Acme::embedded();
+    let mut socket = TcpStream::connect(&acme.private_url()["http://".len()..]).unwrap();
+    socket.set_read_timeout(Some(TEST_TIMEOUT)).unwrap();
+    let head = |path: &str, length: &str| {
+        format!(
+            "POST {path} HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {INGEST_TOKEN}\r\n\
+             {length}\r\n\r\n"
+        )
+    };
+    // The body of the last request never arrives.
+    let requests = [
+        head("/ingest", "Content-Length: 2") + "[]",
+        head("/ingest", "Transfer-Encoding: chunked") + "2\r\n[]\r\n0\r\n\r\n",
+        head("/nowhere", "Content-Length: 2"),
+    ];
+    socket.write_all(requests.concat().as_bytes()).unwrap();
+    let mut received = String::new();
+    socket.read_to_string(&mut received).unwrap();
+    let responses = received.split("HTTP/1.1 ").skip(1);
+    let summary: Vec<_> =
+        responses.map(|text| (&text[..3], text.contains("connection: close"))).collect();
+    assert_eq!(summary, [("200", false), ("200", false), ("404", true)], "{received}");
 }
 
 #[test]

@@ -39,6 +39,7 @@ use tower::ServiceExt;
 use super::{
     direct_reads::DirectReads,
     stream_handover::{Handover, Socket},
+    unread_body::{BodyWatch, WatchedBody},
 };
 
 /// The length of the kernel's accept queue. It is large because all of a gateway's readers
@@ -105,7 +106,7 @@ impl StagedRouter {
 
     fn respond(
         &self,
-        mut request: Request<Incoming>,
+        mut request: Request<WatchedBody>,
         client_timeout: Duration,
     ) -> impl Future<Output = Response> + use<> {
         let router = match self.replacement.get() {
@@ -229,9 +230,13 @@ async fn serve_requests(
         has_received_request.store(true, Ordering::Relaxed);
         let has_chunks = request.method() == Method::GET && request.version() == Version::HTTP_11;
         let handover = has_chunks.then(|| handover.clone());
-        router.respond(request, client_timeout).map(|response| match handover {
-            Some(handover) => Ok::<_, Infallible>(handover.intercept(response)),
-            None => Ok(response),
+        let (request, body_watch) = BodyWatch::start(request);
+        router.respond(request, client_timeout).map(|mut response| {
+            body_watch.close_if_unread(&mut response);
+            match handover {
+                Some(handover) => Ok::<_, Infallible>(handover.intercept(response)),
+                None => Ok(response),
+            }
         })
     });
     // This future completes only if the first request does not arrive in time.

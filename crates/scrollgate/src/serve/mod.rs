@@ -15,6 +15,7 @@ mod placement;
 mod routes;
 mod startup;
 mod stream_handover;
+mod unread_body;
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
