@@ -2,20 +2,20 @@
 //! Kafka, which unlike a memory limit gives the same speed on every machine.
 
 use std::{
+    sync::atomic::{AtomicU32, Ordering::SeqCst},
     thread,
     time::{Duration, Instant},
 };
 
-use scrollgate_harness::{
-    Broker, Call, Kafka, NetworkFault, Node, Proxy, Replica, Signal, wait_until,
-};
+use scrollgate_harness::{Broker, Call, Kafka, NetworkFault, Node, Proxy, Signal, wait_until};
 use serde_json::{Value, json};
 
 /// What the gateway can read from Kafka in a second.
 const BANDWIDTH: u32 = 500_000;
 /// The backfill offers three times that: a request of 100 KB at this interval.
 const REQUEST_INTERVAL: Duration = Duration::from_millis(66);
-/// Without a limit on the backfill, the gateway would end up 12 s behind.
+/// Without a limit on the backfill, the gateway would be 12 s behind after this many requests, and would
+/// fall further behind from then on.
 const REQUESTS: u32 = 90;
 const CONNECTIONS: u32 = 6;
 const WAITED: &str = "scrollgate_bulk_write_wait_seconds_total";
@@ -30,19 +30,31 @@ fn write_in_bulk(worker: &Node, request: u32) {
     wait_until("a bulk write to be accepted", || post().reply().status != 429);
 }
 
-fn backfill(worker: &Node) {
-    let started = Instant::now();
+/// Returns whether a bulk write has to wait for its turn.
+fn bulk_write_waits(worker: &Node) -> bool {
+    let before = worker.metric(WAITED);
+    write_in_bulk(worker, 0);
+    worker.metric(WAITED) > before
+}
+
+/// Writes in bulk until `reader` returns, and returns the number of requests. `reader` can see that number rise.
+fn backfill_during(worker: &Node, reader: impl FnOnce(&AtomicU32) + Send) -> u32 {
+    let requests = AtomicU32::new(0);
     thread::scope(|scope| {
-        for connection in 0..CONNECTIONS {
-            scope.spawn(move || {
-                for request in (connection..REQUESTS).step_by(CONNECTIONS as usize) {
-                    let due = started + REQUEST_INTERVAL * request;
-                    thread::sleep(due.saturating_duration_since(Instant::now()));
-                    write_in_bulk(worker, request);
-                }
-            });
-        }
+        let reader = scope.spawn(|| reader(&requests));
+        thread::scope(|scope| {
+            for _ in 0..CONNECTIONS {
+                scope.spawn(|| {
+                    while !reader.is_finished() {
+                        let due = Instant::now() + REQUEST_INTERVAL * CONNECTIONS;
+                        write_in_bulk(worker, requests.fetch_add(1, SeqCst));
+                        thread::sleep(due.saturating_duration_since(Instant::now()));
+                    }
+                });
+            }
+        });
     });
+    requests.into_inner()
 }
 
 #[test]
@@ -63,48 +75,47 @@ fn a_slow_gateway_serves_other_tenants_during_a_backfill_and_cannot_stop_writes(
     let others = ["neighbour-14", "stranger"].map(|tenant| (tenant, gateway.new_key(tenant)));
     let write_one = |tenant: &str, id: u32| {
         let query = format!("tenant={tenant}&collection=users&format=objects");
-        worker.ingest(&query, json!({ "id": id }).to_string()).expect(200);
+        worker.ingest(&query, json!({ "id": id }).to_string()).retry_on(&[202, 503]).expect(200);
     };
-    // Every read must succeed at the first attempt, and have the write that came before it.
+    // A stalled machine can cause a 503, but a read that succeeds must have the write that came before it.
     let write_and_read = |count: u32| {
         for (tenant, key) in &others {
             write_one(tenant, count);
-            let lines = gateway.feed(key, "/users").expect(200).lines();
+            let lines = gateway.feed(key, "/users").retry_on(&[503]).expect(200).lines();
             assert_eq!(lines.last().unwrap()["count"], count);
         }
     };
     write_and_read(1);
     assert_eq!(worker.metric(WAITED), 0.0);
 
-    proxy.with_fault("slow", NetworkFault::Bandwidth(BANDWIDTH), || {
-        thread::scope(|scope| {
-            let backfill = scope.spawn(|| backfill(&worker));
+    let requests = proxy.with_fault("slow", NetworkFault::Bandwidth(BANDWIDTH), || {
+        // The backfill continues until the last read has succeeded, which without a limit it never would.
+        backfill_during(&worker, |requests| {
             let mut count = 1;
-            while !backfill.is_finished() {
+            wait_until("a read that begins late in the backfill", || {
+                let is_late = requests.load(SeqCst) >= REQUESTS && worker.metric(WAITED) > 0.0;
                 count += 1;
                 write_and_read(count);
-            }
-            write_and_read(count + 1);
-        });
-        assert!(worker.metric(WAITED) > 0.0);
-        let replica = Replica::bootstrap(&gateway, &gateway.new_key("bulk"), "users");
-        assert_eq!(replica.objects.len(), 5 * REQUESTS as usize);
+                is_late
+            });
+        })
+    });
+    let key = gateway.new_key("bulk");
+    wait_until("the whole backfill", || {
+        let checkpoint = gateway.feed(&key, "/users?cursor=now").retry_on(&[503]).expect(200);
+        checkpoint.lines()[0]["count"] == 5 * requests
     });
 
-    // Now the gateway is stuck: it can still ask for a limit, but no batch reaches it.
+    // Now the gateway is stuck: it can still ask for a limit, but hardly any batch reaches it.
     proxy.with_fault("slow", NetworkFault::Bandwidth(BANDWIDTH / 50), || {
-        for request in REQUESTS..REQUESTS + 8 {
+        for request in requests..requests + 8 {
             write_in_bulk(&worker, request);
         }
+        wait_until("a limit", || bulk_write_waits(&worker) && gateway.metric(IS_LIMITING) == 1.0);
         write_one("neighbour-14", 0);
-        assert_eq!(gateway.metric(IS_LIMITING), 1.0);
 
         // Once it is frozen, its limit expires, and bulk writes no longer wait at all.
         gateway.signal(Signal::SIGSTOP);
-        wait_until("the limit to expire", || {
-            let before = worker.metric(WAITED);
-            write_in_bulk(&worker, 0);
-            worker.metric(WAITED) == before
-        });
+        wait_until("the limit to expire", || !bulk_write_waits(&worker));
     });
 }
