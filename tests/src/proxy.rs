@@ -99,10 +99,16 @@ impl Proxy {
     }
 
     /// Applies a fault to the client with this `client.id` while `action` runs.
-    pub fn with_fault(&self, client: &str, fault: NetworkFault, action: impl FnOnce()) {
+    pub fn with_fault<T>(
+        &self,
+        client: &str,
+        fault: NetworkFault,
+        action: impl FnOnce() -> T,
+    ) -> T {
         self.faults.troubles.lock().insert(client.into(), fault);
-        action();
+        let result = action();
         self.faults.troubles.lock().remove(client);
+        result
     }
 
     /// Drops the transaction markers for these topics, which leaves a hanging transaction. Kafka
