@@ -244,7 +244,7 @@ backup:
     requests: {cpu: 100m, memory: 256Mi}
 
 # Keeps a new deployment from serving tenants and accepting changes until `scrollgate import` is complete. Its pods
-# are not ready until then, so install it without --wait. See docs/backups.md.
+# are ready meanwhile, but answer tenants and writers with 503. See docs/backups.md.
 awaitImport: false
 
 # How long a Deployment's rollout waits for a new pod to rebuild its cache. No probe kills the pod in that time.

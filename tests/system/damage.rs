@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 use crate::{
     acme::{Acme, upserts},
     loading_and_deletion::{empty_feed, finish_loading},
+    moves::run,
 };
 
 /// Waits until the replica's cursor has expired, and asserts that it gets no changes until then.
@@ -136,6 +137,31 @@ fn a_fill_withholds_only_the_projection_of_a_feed_that_lost_a_record() {
     finish_loading(&acme);
     for key in [before_wipe, after_wipe] {
         assert_eq!(Replica::bootstrap(&acme, &key, "users").objects.len(), 3);
+    }
+}
+
+#[test]
+#[ignore = "needs Kafka; use tests/run"]
+fn a_fill_withholds_the_projection_of_a_feed_that_lost_an_imported_record() {
+    let (kafka, old, files) = (Kafka::shared(), Acme::embedded(), tempfile::tempdir().unwrap());
+    old.write(upserts(0..3, 0));
+    old.ingest("tenant=21&collection=users", upserts(0..3, 0).to_string()).expect(200);
+    run(&old, files.path(), "export full").success();
+    let acme = Acme::on(kafka.node("ingest,gateway"));
+    run(&acme, files.path(), "import full").success();
+    // So the record that is lost is an imported one.
+    assert_eq!(acme.write(upserts(0..3, 0))["unchanged"], 3);
+    lose_a_record(&kafka, &acme);
+
+    acme.put_collection("users", json!({ "projections": { "v1": { "include": ["/id"] } } }));
+    wait_until("the fill", || {
+        acme.admin(Method::GET, "/collections/users/projections/v1").expect(200).json()["loading"]
+            == false
+    });
+    for (tenant, status) in [("acme", 503), ("21", 200)] {
+        let key = acme.admin(Method::POST, &format!("/tenants/{tenant}/keys"));
+        let key = key.json(&json!({ "projection": "v1" })).expect(201).json();
+        acme.feed(key["key"].as_str().unwrap(), "/users").expect(status);
     }
 }
 

@@ -49,6 +49,8 @@ fn the_chart_passes_lint_and_rejects_invalid_values() {
     ] {
         assert_eq!(pods.matches(line).count(), 2, "{line} must be set for both roles");
     }
+    let pods = render(&format!("{REQUIRED_VALUES},awaitImport=true")).success();
+    assert_eq!(pods.matches("/readyz?ignore_import=true").count(), 2, "it is for both roles");
     render("--set auth.existingSecret=tokens").failure("kafka.bootstrapServers");
     for (values, cause) in [
         ("auth.existingSecret=", "auth.existingSecret"),

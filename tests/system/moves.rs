@@ -27,6 +27,9 @@ pub fn start_awaiting(lanes: &str, configure: impl FnOnce(&mut Command)) -> Node
     let node =
         Node::start(|serve| configure(serve.arg("--await-import").env("SCROLLGATE_LANES", lanes)));
     node.wait_until_unready("waiting for an import");
+    wait_until("the chart's readiness probe", || {
+        node.private(Method::GET, "/readyz?ignore_import=true").reply().status == 200
+    });
     node
 }
 
@@ -306,6 +309,84 @@ fn an_export_during_writes_has_each_tenant_at_one_position() {
     let [first, last] = ["aa", "zz"].map(|name| Replica::bootstrap(&new, &acme.key, name).objects);
     assert_eq!(first, last);
     assert_eq!(Replica::bootstrap(&new, &acme.key, "users").objects.len(), 2_000);
+}
+
+#[test]
+fn a_collection_that_is_loading_at_any_moment_of_an_export_is_not_exported_as_complete() {
+    let acme = Acme::embedded();
+    let set_loading = |name: &str, states: &[bool]| {
+        for loading in states {
+            acme.put_collection(name, json!({ "loading": loading }));
+        }
+    };
+    set_loading("ended_before", &[true, false]);
+    set_loading("ended_during", &[true]);
+    set_loading("reloaded", &[true, false]);
+    // The connection cannot buffer this feed, so an export stays in its lane until the test reads on.
+    for start in (0..60).step_by(10) {
+        acme.write(upserts(start..start + 10, 400_000));
+    }
+    let mut without_cursors = acme.admin(Method::GET, "/export").open();
+    let mut export = acme.admin(Method::POST, "/backup").json(&json!({})).open();
+    while !export.next_line().unwrap().starts_with(r#"{"kind":"feed""#) {}
+    set_loading("ended_during", &[false]);
+    set_loading("reloaded", &[true, false]);
+    set_loading("created", &[true, false]);
+
+    let mut loading = BTreeMap::new();
+    while let Some(line) = export.next_line() {
+        if line.starts_with(r#"{"kind":"record","topic":"control","key":"collection/"#) {
+            let record: Value = serde_json::from_str(&line).unwrap();
+            let collection: Value =
+                serde_json::from_str(record["value"].as_str().unwrap()).unwrap();
+            loading.insert(
+                collection["name"].as_str().unwrap().to_owned(),
+                collection["loading"].clone(),
+            );
+        }
+    }
+    let expected = json!({
+        "users": false, "ended_before": false, "ended_during": true, "reloaded": true, "created": true,
+    });
+    assert_eq!(json!(loading), expected);
+    // This format has its collections at the start, so the export can only fail.
+    let last = std::iter::from_fn(|| without_cursors.next_line()).last().unwrap();
+    assert_mentions(&last, "reloaded was loading or was removed during the export");
+}
+
+#[test]
+fn reset_sources_deletes_earlier_progress_and_only_a_complete_import_can_be_exported() {
+    let files = tempfile::tempdir().unwrap();
+    let files = files.path();
+    let lines_of = |file: &str| -> Vec<Value> {
+        let text = fs::read_to_string(files.join(file)).unwrap();
+        text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    };
+    run(&Node::embedded(), files, "export full").success();
+    let new = start_awaiting("3", |_| {});
+    run(&new, files, "export empty").failure("waiting for an import");
+    run(&new, files, "import full --keep-waiting").success();
+    run(&new, files, "export partial --without-cursors").failure("waiting for an import");
+
+    let entry = |key: &str| json!({ "kind": "record", "topic": "state", "key": format!("source/shop/{key}"), "value": "1" });
+    let path = format!("/restore/lines?id={}", lines_of("full")[0]["id"]);
+    for part in [
+        [entry("0/deleted"), entry("1/deleted"), entry("0/repeated")],
+        [json!({ "kind": "reset_sources" }), entry("0/repeated"), entry("1/added")],
+    ] {
+        let body = part.map(|line| line.to_string()).join("\n");
+        new.admin(Method::POST, &path).body(body).expect(204);
+    }
+    run(&new, files, "import full").success();
+
+    run(&new, files, "export full --since full").failure("would replace");
+    run(&new, files, "export again").success();
+    let mut entries = BTreeMap::new();
+    for line in lines_of("again").into_iter().filter(|line| line["topic"] == "state") {
+        entries.insert(line["key"].as_str().unwrap().to_owned(), line["value"].clone());
+    }
+    entries.retain(|_, value| !value.is_null());
+    assert_eq!(Vec::from_iter(entries.keys()), ["source/shop/0/repeated", "source/shop/1/added"]);
 }
 
 #[test]

@@ -18,12 +18,33 @@ pub mod with_cursors;
 use std::sync::Arc;
 
 use scrollgate_protocol::{CollectionName, Feed, Tally, Tenant, Timestamp};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{ActiveKey, Catalog, Collection, Endpoint, Key, PartnerKey};
 
 /// The latest version without cursors. The `start` line states the version that a file needs.
 pub const FORMAT: u32 = 2;
+
+/// The lines of one version of the format, other than its changes.
+pub trait JsonLine: Serialize + DeserializeOwned {
+    /// How a change starts in that version.
+    const CHANGE_PREFIX: &'static [u8];
+
+    /// Parses a line. Returns `None` for a change.
+    fn read(line: &[u8]) -> serde_json::Result<Option<Self>> {
+        if line.starts_with(Self::CHANGE_PREFIX) {
+            Ok(None)
+        } else {
+            serde_json::from_slice(line).map(Some)
+        }
+    }
+
+    /// Appends the line and a newline to `out`.
+    fn write_to(&self, out: &mut Vec<u8>) {
+        serde_json::to_writer(&mut *out, self).expect("stored types have only string keys");
+        out.push(b'\n');
+    }
+}
 
 /// Any line of an export other than a change.
 #[derive(Serialize, Deserialize)]
@@ -74,19 +95,8 @@ impl ExportLine {
             loading,
         }
     }
+}
 
-    /// Parses a line. Returns `None` for a change, which it recognises by its first field, `tenant`.
-    pub fn read(line: &[u8]) -> serde_json::Result<Option<Self>> {
-        if line.starts_with(br#"{"tenant":"#) {
-            Ok(None)
-        } else {
-            serde_json::from_slice(line).map(Some)
-        }
-    }
-
-    /// Appends the line and a newline to `out`.
-    pub fn write_to(&self, out: &mut Vec<u8>) {
-        serde_json::to_writer(&mut *out, self).expect("stored types have only string keys");
-        out.push(b'\n');
-    }
+impl JsonLine for ExportLine {
+    const CHANGE_PREFIX: &'static [u8] = br#"{"tenant":"#;
 }

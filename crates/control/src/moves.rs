@@ -2,7 +2,7 @@
 //! status of the import and of the last backup.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeMap,
     sync::{LazyLock, atomic::Ordering::Relaxed},
     time::Duration,
 };
@@ -11,12 +11,12 @@ use futures_util::future::try_join_all;
 use prometheus::{IntGauge, register_int_gauge};
 use scrollgate_log::{
     NotCaughtUp, Record,
-    format::{ExportId, Incarnation, MAX_IMPORTED_POSITION, VERSION, from_json_record},
+    format::{ExportId, MAX_IMPORTED_POSITION, VERSION, from_json_record},
 };
-use scrollgate_protocol::{CollectionName, Timestamp};
+use scrollgate_protocol::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{Collection, Control, Error, state::ControlRecord};
+use crate::{Collection, Control, Error, LoadingMark, state::ControlRecord};
 
 /// How many records an import appends at once.
 const IMPORT_BATCH: usize = 1_000;
@@ -137,21 +137,20 @@ impl Control {
     /// Returns the records that another deployment needs in order to have this one's collections and
     /// ancestors. With `has_credentials`, they also add up to its keys and hint endpoints.
     ///
-    /// The collections in `were_loading` are exported as loading even if that has ended since, because the
-    /// export has only a part of their objects.
+    /// A collection is exported as loading if it has been loading at any moment since `mark`.
     pub fn export_records(
         &self,
         has_credentials: bool,
-        were_loading: &BTreeSet<(CollectionName, Incarnation)>,
+        mark: &LoadingMark,
     ) -> Result<impl Iterator<Item = Record> + use<>, NotCaughtUp> {
         let copy = self.copy.read();
-        let state = copy.trusted()?;
+        let (state, loaded) = (copy.trusted()?, copy.loaded_since(mark)?);
         let mut records =
             if has_credentials { state.to_records() } else { state.catalog_records() };
         records.retain(|it| !matches!(it, ControlRecord::Import(_) | ControlRecord::Backup { .. }));
         for record in &mut records {
             if let ControlRecord::Collection(it) = record {
-                it.loading |= were_loading.contains(&(it.name.clone(), it.incarnation));
+                it.loading = !loaded.contains(&(it.name.clone(), it.incarnation));
             }
         }
         Ok(records.into_iter().map(|record| record.to_record()))

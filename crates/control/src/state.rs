@@ -13,6 +13,7 @@ use scrollgate_log::{
 use scrollgate_protocol::{CollectionName, Tenant, Timestamp};
 use serde::{Deserialize, Serialize};
 
+use crate::loading::LoadingEnds;
 use crate::partner::{PartnerRecord, Partners};
 use crate::portal::{PortalState, SigningKey};
 use crate::{
@@ -143,6 +144,7 @@ pub struct ControlState {
     pub collections: SharedCatalog,
     /// The offset of the record that each collection's current settings come from.
     pub collection_offsets: HashMap<CollectionName, Offset>,
+    pub loading_ends: LoadingEnds,
     /// Each tenant's keys that are not revoked, by id. Ids sort by age.
     pub keys: HashMap<Tenant, BTreeMap<String, Arc<ActiveKey>>>,
     /// The same keys, by the hash of their secret.
@@ -236,7 +238,7 @@ impl ControlState {
         offset: Offset,
         ConditionalRecord { record, read_to }: ConditionalRecord,
     ) {
-        if let ControlRecord::Collection(Collection { name, incarnation, .. }) = &record {
+        if let ControlRecord::Collection(Collection { name, incarnation, loading, .. }) = &record {
             let current = self.collection_offsets.get(name);
             let is_outdated =
                 current.zip(read_to).is_some_and(|(&current, read_to)| current >= read_to);
@@ -244,6 +246,10 @@ impl ControlState {
                 return;
             }
             self.collection_offsets.insert(name.clone(), offset);
+            if !*loading && self.collections.live(name, *incarnation).is_some_and(|old| old.loading)
+            {
+                self.loading_ends.insert(name.clone(), (*incarnation, offset));
+            }
         }
         self.apply(record);
     }

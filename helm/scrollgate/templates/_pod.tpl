@@ -115,7 +115,12 @@ spec:
         timeoutSeconds: 5
         failureThreshold: 6
       readinessProbe:
+        {{- if .Values.awaitImport }}
+        # The import, and the shards' requests to each other, need Services with ready pods.
+        httpGet: {path: "/readyz?ignore_import=true", port: private}
+        {{- else }}
         httpGet: {path: /readyz, port: private}
+        {{- end }}
         periodSeconds: 3
         timeoutSeconds: 2
       lifecycle:

@@ -5,7 +5,7 @@ use scrollgate_harness::{Browser, Call, Signal};
 use serde_json::json;
 
 use super::{Site, User};
-use crate::{acme::upserts, shards::ShardedDeployment};
+use crate::{acme::upserts, moves::start_awaiting, shards::ShardedDeployment};
 
 const STALE: &str = "Some data on this page is stale";
 
@@ -112,4 +112,24 @@ fn the_overview_shows_stopped_workers_the_backlog_and_a_missing_shard() {
     browser.see_no("No damage");
     down.signal(Signal::SIGCONT);
     browser.see("No damage");
+}
+
+#[test]
+#[ignore = "needs Chromium; use tests/run"]
+fn the_overview_shows_a_pending_import_and_the_last_backup() {
+    let node = start_awaiting("1", |serve| _ = serve.arg("--backup-max-age=30h"));
+    let browser = Browser::start();
+    browser.sign_in(&(node.private_url() + "/console"));
+    browser.see("Waiting for an import");
+    browser.wait_for("/Last backup\\s+None/.test(document.body.innerText)");
+
+    node.admin(Method::POST, "/restore").json(&json!({ "step": "release" })).expect(200);
+    browser.see_no("Waiting for an import");
+    // A time in the future counts as now.
+    for (time, tone) in [("2020-01-01T00:00:00Z", "late"), ("2200-01-01T00:00:00Z", "neutral")] {
+        node.admin(Method::POST, "/backup/saved").json(&json!({ "time": time })).expect(204);
+        browser.wait_for(&format!(
+            "[...document.querySelectorAll('.figure .{tone}')].some((it) => it.textContent.endsWith(' ago'))"
+        ));
+    }
 }

@@ -25,11 +25,11 @@ use scrollgate_protocol::{
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
+use super::JsonLine;
+
 pub const FORMAT: u32 = 3;
 /// No valid line is longer than this.
 pub const MAX_LINE_BYTES: usize = 8 * MIB;
-
-const CHANGE_PREFIX: &[u8] = br#"{"position":"#;
 
 /// Any line other than a change. It does not implement `Debug`, because a record can hold a secret.
 #[derive(Serialize, Deserialize)]
@@ -119,21 +119,8 @@ pub struct LanePoint {
     pub identity: u64,
 }
 
-impl Line {
-    /// Parses a line. Returns `None` for a change, which it recognises by its first field.
-    pub fn read(line: &[u8]) -> serde_json::Result<Option<Self>> {
-        if line.starts_with(CHANGE_PREFIX) {
-            Ok(None)
-        } else {
-            serde_json::from_slice(line).map(Some)
-        }
-    }
-
-    /// Appends the line and a newline to `out`.
-    pub fn write_to(&self, out: &mut Vec<u8>) {
-        serde_json::to_writer(&mut *out, self).expect("stored types have only string keys");
-        out.push(b'\n');
-    }
+impl JsonLine for Line {
+    const CHANGE_PREFIX: &'static [u8] = br#"{"position":"#;
 }
 
 /// The hashes of the object are left out. An import computes them, and so verifies the object.

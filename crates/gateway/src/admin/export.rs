@@ -14,7 +14,10 @@ use axum::{
     response::IntoResponse,
 };
 use futures_util::{StreamExt, stream};
-use scrollgate_control::{SharedCatalog, backup::ExportLine};
+use scrollgate_control::{
+    LoadingMark, SharedCatalog,
+    backup::{ExportLine, JsonLine},
+};
 use scrollgate_log::ReadBarrier;
 use scrollgate_protocol::{
     CollectionName, Cursor, Timestamp,
@@ -29,6 +32,7 @@ use scrollgate_view::{
 use scrollgate_web::{EventSubject, NoParameters, Problem, ProblemBody, Query};
 use tokio::{runtime::Handle, sync::mpsc};
 
+use super::backup::AWAITS_IMPORT;
 use crate::{Gateway, access::Admin, memory::one_chunk_at_a_time, shards::RequestOrigin};
 
 /// The buffer is sent to the client whenever it reaches this size.
@@ -64,6 +68,10 @@ pub async fn export(
     headers: HeaderMap,
 ) -> Result<impl IntoResponse, Problem> {
     let permit = Arc::new(gateway.quotas.memory.acquire_for_export().await?);
+    let mark = gateway.control.mark_loading().await?;
+    if gateway.control.awaits_import() {
+        return Err(Problem::retry_later(AWAITS_IMPORT));
+    }
     gateway.catch_up_with_own_lanes().await?;
     // An operator can also ask a shard directly, so each shard's part has an event of its own.
     let subject = (origin == RequestOrigin::OtherShard)
@@ -77,7 +85,7 @@ pub async fn export(
         let catalog = gateway.control.catalog();
         let mut writer = ExportWriter { gateway, catalog, sender, buffer: Vec::new() };
         let result = match origin {
-            RequestOrigin::Client => writer.write_all(&headers),
+            RequestOrigin::Client => writer.write_all(&mark, &headers),
             RequestOrigin::OtherShard => writer.write_own_feeds(),
         };
         // The status has already been sent, so a failure can only be reported in the body.
@@ -126,7 +134,7 @@ impl ExportWriter {
     }
 
     /// Writes the complete export, including the feeds of the other shards.
-    fn write_all(&mut self, headers: &HeaderMap) -> Result<(), BoxError> {
+    fn write_all(&mut self, mark: &LoadingMark, headers: &HeaderMap) -> Result<(), BoxError> {
         let Gateway { control, shards, .. } = &*Arc::clone(&self.gateway);
         self.write(&ExportLine::start(&self.catalog, &control.all_keys()))?;
         for collection in self.catalog.clone().values() {
@@ -136,6 +144,7 @@ impl ExportWriter {
         for shard in shards.others(RequestOrigin::Client) {
             self.copy_shard(shard, headers).map_err(|error| format!("shard {shard}: {error}"))?;
         }
+        self.check_collections(mark)?;
         // The control topic may have lost records while the feeds were being written.
         control.check_complete()?;
         let (keys, endpoints) = (control.all_keys(), control.all_endpoints(|_| true));
@@ -152,6 +161,23 @@ impl ExportWriter {
             self.write(&ExportLine::Endpoint((*endpoint).clone()))?;
         }
         self.write(&ExportLine::End)
+    }
+
+    /// The file's first lines say which collections are loading. Fails if another one has been loading since
+    /// `mark`, or has been removed, because an import would then serve a part of it as if it were complete.
+    fn check_collections(&self, mark: &LoadingMark) -> Result<(), BoxError> {
+        let control = &self.gateway.control;
+        Handle::current().block_on(control.catch_up())?;
+        let loaded = control.loaded_since(mark)?;
+        for (name, collection) in self.catalog.iter() {
+            if !collection.loading && !loaded.contains(&(name.clone(), collection.incarnation)) {
+                return Err(format!(
+                    "{name} was loading or was removed during the export; try again"
+                )
+                .into());
+            }
+        }
+        Ok(())
     }
 
     /// Copies the feeds of another shard. Fails if that shard reports a failure, or if its response

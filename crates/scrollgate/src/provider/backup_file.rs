@@ -5,8 +5,11 @@ use std::{collections::HashMap, path::Path};
 
 use anyhow::{Context, Result, bail, ensure};
 use data_encoding::HEXLOWER;
-use scrollgate_control::backup::with_cursors::{
-    End, FORMAT, FeedHeader, Line, MAX_LINE_BYTES, RecordTopic, ResumePoint, Start,
+use scrollgate_control::backup::{
+    JsonLine,
+    with_cursors::{
+        End, FORMAT, FeedHeader, Line, MAX_LINE_BYTES, RecordTopic, ResumePoint, Start,
+    },
 };
 use scrollgate_log::format::is_projected;
 use scrollgate_protocol::Digest;

@@ -5,7 +5,7 @@ use std::{
     path::PathBuf,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::Args;
 use reqwest::Method;
 use serde_json::json;
@@ -40,6 +40,10 @@ pub struct Export {
 impl Export {
     /// Downloads the export into a temporary file, validates it, and then renames or uploads it.
     pub async fn run(self) -> Result<()> {
+        ensure!(
+            self.since.as_ref() != Some(&self.file),
+            "the new file would replace the one that it continues; give it another name"
+        );
         let api = self.common.client(&[ADMIN_TOKEN])?;
         let name = chrono::Utc::now().format("scrollgate-%Y%m%dT%H%M%SZ.ndjson").to_string();
         let file = ExportLocation::parse(&self.file, Some(name))?;

@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::{Result, bail, ensure};
-use scrollgate_control::backup::{ExportLine, FORMAT};
+use scrollgate_control::backup::{ExportLine, FORMAT, JsonLine};
 use scrollgate_protocol::limits::MIB;
 use serde::Serialize;
 

@@ -9,7 +9,10 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use reqwest::Method;
-use scrollgate_control::{Collection, backup::ExportLine};
+use scrollgate_control::{
+    Collection,
+    backup::{ExportLine, JsonLine},
+};
 use scrollgate_mirror::MismatchError;
 use serde_json::{Value, json};
 

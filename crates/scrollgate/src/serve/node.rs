@@ -177,14 +177,19 @@ impl Node {
     /// Checks whether the node is ready for requests. The error is the reason that `/readyz`
     /// reports.
     pub fn check_ready(&self) -> Result<(), String> {
-        self.control.check_complete().map_err(|reason| reason.to_string())?;
-        self.view.check_ready()?;
-        self.ingest.as_ref().map_or(Ok(()), |(ingest, _)| ingest.check_ready())?;
+        self.check_ready_for_import()?;
         // Without --await-import the node stays ready, so that the import can pass a load balancer.
         if self.control.expects_import() && self.control.awaits_import() {
             return Err(super::import_gate::AWAITING_IMPORT.into());
         }
         Ok(())
+    }
+
+    /// Does the same as [`Self::check_ready`], except that the node may be waiting for an import.
+    pub fn check_ready_for_import(&self) -> Result<(), String> {
+        self.control.check_complete().map_err(|reason| reason.to_string())?;
+        self.view.check_ready()?;
+        self.ingest.as_ref().map_or(Ok(()), |(ingest, _)| ingest.check_ready())
     }
 }
 

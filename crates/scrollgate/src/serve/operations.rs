@@ -8,6 +8,8 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use scrollgate_web::{Code, NoParameters, Problem, ProblemBody, Query};
+use serde::Deserialize;
+use utoipa::IntoParams;
 use utoipa_axum::{router::OpenApiRouter, routes};
 
 use super::Node;
@@ -28,9 +30,19 @@ async fn healthz(_: Query<NoParameters>) -> &'static str {
     "ok\n"
 }
 
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+struct ReadinessParameters {
+    /// With `true`, a node counts as ready while `--await-import` makes it wait, so that a load balancer
+    /// passes the import on to it.
+    ignore_import: Option<bool>,
+}
+
 /// Check that this node is ready for requests
 #[utoipa::path(
     get, path = "/readyz", tag = "operations",
+    params(ReadinessParameters),
     responses(
         (status = 200, body = String, description = "The node is ready."),
         (status = 503, body = ProblemBody, content_type = "application/problem+json", description = "The node is not ready. `detail` gives the reason."),
@@ -38,9 +50,14 @@ async fn healthz(_: Query<NoParameters>) -> &'static str {
 )]
 async fn readyz(
     State(node): State<Arc<Node>>,
-    _: Query<NoParameters>,
+    Query(ReadinessParameters { ignore_import }): Query<ReadinessParameters>,
 ) -> Result<&'static str, Problem> {
-    node.check_ready().map(|()| "ok\n").map_err(|reason| Code::Unavailable.because(reason))
+    let readiness = if ignore_import == Some(true) {
+        node.check_ready_for_import()
+    } else {
+        node.check_ready()
+    };
+    readiness.map(|()| "ok\n").map_err(|reason| Code::Unavailable.because(reason))
 }
 
 /// Get the Prometheus metrics

@@ -3,22 +3,18 @@
 //! in order, and must reach their lanes' writers unchanged.
 
 use scrollgate_control::backup::{
-    ExportLine,
+    ExportLine, JsonLine,
     with_cursors::{Line, read_change, write_change},
 };
 use scrollgate_gateway::ImportPart;
 use scrollgate_log::format::{BatchId, ImportRecord, ImportStep, InboxRecord, ObjectState};
 
-/// Checks that if `read` accepts the text, it also accepts what `write` makes of that, with the same result.
-fn check_round_trip<T>(
-    text: &[u8],
-    read: fn(&[u8]) -> serde_json::Result<Option<T>>,
-    write: fn(&T, &mut Vec<u8>),
-) {
-    let Ok(Some(line)) = read(text) else { return };
+/// Checks that a line that can be read can also be written and read again, with the same result.
+fn check_round_trip<T: JsonLine>(text: &[u8]) {
+    let Ok(Some(line)) = T::read(text) else { return };
     let (mut first, mut second) = (Vec::new(), Vec::new());
-    write(&line, &mut first);
-    write(&read(&first).unwrap().unwrap(), &mut second);
+    line.write_to(&mut first);
+    T::read(&first).unwrap().unwrap().write_to(&mut second);
     assert_eq!(str::from_utf8(&first).unwrap(), str::from_utf8(&second).unwrap());
 }
 
@@ -51,8 +47,8 @@ fn check_request(body: &[u8]) {
 pub fn check(input: &[u8]) {
     check_request(input);
     for text in input.split(|&byte| byte == b'\n') {
-        check_round_trip(text, ExportLine::read, ExportLine::write_to);
-        check_round_trip(text, Line::read, Line::write_to);
+        check_round_trip::<ExportLine>(text);
+        check_round_trip::<Line>(text);
         check_change(text);
     }
 }

@@ -12,11 +12,14 @@ use std::{num::NonZeroU32, sync::Arc};
 
 use scrollgate_control::{
     AncestorLane, Catalog,
-    backup::with_cursors::{FeedHeader, LanePoint, Line, write_change},
+    backup::{
+        JsonLine,
+        with_cursors::{FeedHeader, LanePoint, Line, write_change},
+    },
 };
 use scrollgate_log::{
     Lane, ReadBarrier, Topic,
-    format::{Coverage, original_incarnation},
+    format::{Coverage, SequenceGap, original_incarnation},
 };
 use scrollgate_protocol::{Digest, Epoch, Timestamp, limits::MIB, line::Rendered};
 use scrollgate_runtime::BoxError;
@@ -24,15 +27,16 @@ use scrollgate_view::{Error, FeedId, FeedState, LaneState, Snapshot, SupersededF
 use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
 
-use super::BackupWriter;
+use super::{AWAITS_IMPORT, BackupWriter};
+use crate::admin::restore::MAX_BODY_BYTES;
 
 /// A step ends once it has written this much.
 const STEP_BYTES: usize = 2 * MIB;
 /// What a skipped line counts towards [`STEP_BYTES`], so that a step's duration is bounded too.
 const SKIPPED_LINE_BYTES: usize = 64;
 const MAX_PASSES: usize = 200;
-/// A lane's gaps are imported in one request, whose limit of 6 MiB includes the escaping.
-const MAX_GAP_BYTES: usize = 3 * MIB;
+/// A lane's gaps are imported in one request, whose limit includes the escaping.
+const MAX_GAP_BYTES: usize = MAX_BODY_BYTES / 2;
 
 pub const OTHER_DEPLOYMENT: &str = "the earlier export is of another deployment, or this one has lost \
                                     changes since then; make a full export";
@@ -94,8 +98,8 @@ impl BackupWriter {
                 tokio::try_join!(lane_barrier, gateway.control.catch_up())
             })?;
             let catalog = gateway.control.complete_catalog()?;
-            if catalog.is_importing() {
-                return Err("an import into this deployment is in progress".into());
+            if gateway.control.awaits_import() {
+                return Err(AWAITS_IMPORT.into());
             }
             let out = &mut self.buffer;
             let mut run_step = |snapshot: Snapshot<'_>, state: LaneState| {
@@ -172,16 +176,7 @@ impl Step<'_, '_> {
         lanes: Lane,
     ) -> Result<LaneSummary, BoxError> {
         let gaps = self.snapshot.lane_gaps(self.lane)?;
-        // Leaving a gap out would make the importer accept cursors from changes that a restore has lost.
-        if serde_json::to_vec(&gaps)?.len() > MAX_GAP_BYTES {
-            return Err(format!(
-                "lane {} has been taken over {} times, which is more than an export can describe; \
-                 use --without-cursors",
-                self.lane,
-                gaps.len()
-            )
-            .into());
-        }
+        check_gaps_fit(self.lane, &gaps)?;
         let ancestor = AncestorLane {
             depth: self.catalog.lineage.depth(),
             lanes: NonZeroU32::try_from(lanes)?,
@@ -299,5 +294,61 @@ impl Step<'_, '_> {
             Line::Checkpoint { sequence: state.sequence, count, checksum }.write_to(self.out);
         }
         Ok(None)
+    }
+}
+
+/// Leaving a gap out would make the importer accept cursors from changes that a restore has lost.
+fn check_gaps_fit(lane: Lane, gaps: &[SequenceGap]) -> Result<(), BoxError> {
+    if serde_json::to_vec(gaps)?.len() <= MAX_GAP_BYTES {
+        return Ok(());
+    }
+    Err(format!(
+        "lane {lane} has been taken over {} times, which is more than an export can describe; \
+         use --without-cursors",
+        gaps.len()
+    )
+    .into())
+}
+
+#[cfg(test)]
+mod tests {
+    use scrollgate_control::backup::with_cursors::RecordTopic;
+
+    use super::*;
+    use crate::admin::restore::ImportPart;
+
+    #[test]
+    fn the_gaps_of_45_000_takeovers_can_be_imported_and_more_are_refused() {
+        let mut gaps = Vec::<SequenceGap>::new();
+        for takeover in 0..50_000_u64 {
+            let after = gaps.last().map_or(0, |last| last.up_to + 1);
+            // Multiplying by a large odd number spreads the lengths over the whole range.
+            gaps.push(SequenceGap::new(
+                after,
+                [].into(),
+                takeover.wrapping_mul(0x9e37_79b9_7f4a_7c15),
+            ));
+        }
+        let refusal = check_gaps_fit(0, &gaps).unwrap_err().to_string();
+        assert!(refusal.contains("50000 times") && refusal.contains("--without-cursors"));
+        gaps.truncate(45_000);
+        check_gaps_fit(0, &gaps).unwrap();
+
+        let ancestor = AncestorLane {
+            depth: 0,
+            lanes: NonZeroU32::MIN,
+            lane: 0,
+            position: 1,
+            generation: 0,
+            gaps,
+            lost_at: [].into(),
+        };
+        let record = ancestor.into_record();
+        let [key, value] =
+            [record.key, record.value.unwrap()].map(|it| String::from_utf8(it.to_vec()).unwrap());
+        let mut line = Vec::new();
+        Line::Record { topic: RecordTopic::Control, key, value: Some(value) }.write_to(&mut line);
+        assert!(line.len() <= MAX_BODY_BYTES);
+        assert!(ImportPart::parse(&line, 1).is_ok());
     }
 }

@@ -12,7 +12,7 @@ mod lane;
 mod state;
 mod topics;
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::sync::Arc;
 
 use axum::{
     Extension,
@@ -26,8 +26,9 @@ use axum::{
 };
 use data_encoding::HEXLOWER;
 use futures_util::{StreamExt, stream};
-use scrollgate_control::backup::with_cursors::{
-    End, FORMAT, LanePoint, Line, MAX_LINE_BYTES, RecordTopic, ResumePoint, Start,
+use scrollgate_control::backup::{
+    JsonLine,
+    with_cursors::{End, FORMAT, LanePoint, Line, MAX_LINE_BYTES, RecordTopic, ResumePoint, Start},
 };
 use scrollgate_log::{Lane, format::Coverage};
 use scrollgate_protocol::{Timestamp, limits::KIB, line::Framing};
@@ -48,6 +49,9 @@ const CHUNK_BYTES: usize = 256 * KIB;
 /// The start of the line with which another shard ends a lane.
 const SUMMARY_PREFIX: &[u8] = br#"{"summary":"#;
 const FAILURE_PREFIX: &[u8] = br#"{"kind":"failure""#;
+/// An export of such a deployment would look like a good backup, although it lacks data.
+pub(super) const AWAITS_IMPORT: &str =
+    "this deployment is waiting for an import to be completed, so it cannot be exported yet";
 
 #[derive(Default, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -208,12 +212,8 @@ impl BackupWriter {
         self.write_events_and_consumers(since, &mut next)?;
 
         let mut projections: Option<Vec<Coverage>> = None;
-        let mut were_loading = BTreeSet::new();
-        Handle::current().block_on(gateway.control.catch_up())?;
+        let mark = Handle::current().block_on(gateway.control.mark_loading())?;
         for lane in 0..gateway.view.lanes() {
-            let catalog = gateway.control.catalog();
-            let loading = catalog.values().filter(|collection| collection.loading);
-            were_loading.extend(loading.map(|it| (it.name.clone(), it.incarnation)));
             let since = since.map(|since| since.lanes[lane as usize]);
             let shard = lane % gateway.shards.settings.count();
             let summary = if gateway.shards.settings.holds(lane) {
@@ -230,7 +230,7 @@ impl BackupWriter {
             self.write_record(RecordTopic::Control, &summary.ancestor.into_record())?;
         }
 
-        self.write_control(since, &were_loading, &mut next)?;
+        self.write_control(since, &mark, &mut next)?;
         self.flush()?;
         let sha256 = HEXLOWER.encode(&self.hash.clone().finalize());
         self.write(&Line::End(End { projections: projections.unwrap_or_default(), next, sha256 }))

@@ -107,3 +107,78 @@ fn read_until_idle(
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use std::ops::Range;
+
+    use scrollgate_log::{Lane, Partition, PollResult, Reader, Record, Result};
+
+    use super::*;
+
+    /// A partition with the records `A B A commit-of-A B commit-of-B`, which a reader gets in steps, because
+    /// B is still open at first. This is the number of polls so far.
+    struct Interleaved(usize);
+
+    impl ReadOnlyLog for Interleaved {
+        fn lanes(&self) -> Lane {
+            1
+        }
+
+        fn end(&self, _: &Partition) -> Result<Offset> {
+            Ok(6)
+        }
+
+        fn readable_range(&self, _: &Partition) -> Result<Range<Offset>> {
+            Ok(0..1)
+        }
+
+        fn reader(&self) -> Result<Box<dyn Reader>> {
+            Ok(Box::new(Self(0)))
+        }
+    }
+
+    impl Reader for Interleaved {
+        fn assign(&mut self, _: &Partition, _: Offset) -> Result<()> {
+            Ok(())
+        }
+
+        fn unassign(&mut self, _: &Partition) -> Result<()> {
+            Ok(())
+        }
+
+        fn poll(&mut self, _: Duration, _: usize) -> Result<PollResult> {
+            self.0 += 1;
+            let offsets = match self.0 {
+                1 => vec![0],
+                4 => vec![1, 2, 4],
+                _ => Vec::new(),
+            };
+            let entry = |offset| Entry {
+                partition: Topic::State.partition(0),
+                offset,
+                record: Record::tombstone("key"),
+            };
+            Ok(PollResult {
+                entries: offsets.into_iter().map(entry).collect(),
+                ..PollResult::default()
+            })
+        }
+
+        fn next_offset(&self, _: &Partition) -> Offset {
+            if self.0 < 4 { 1 } else { 6 }
+        }
+    }
+
+    #[test]
+    fn transactions_that_interleave_at_the_last_stable_offset_are_exported_whole() {
+        let (log, mut ranges, mut exported) = (Interleaved(0), Ranges::new(), Vec::new());
+        let mut ends = plan(&log, &Topic::State, None, &mut ranges).unwrap();
+        let visit = |entry: &Entry| -> Result<(), BoxError> {
+            exported.push(entry.offset);
+            Ok(())
+        };
+        read_until_idle(&log, ranges, &mut ends, visit).unwrap();
+        assert_eq!((exported, ends), (vec![0, 1, 2, 4], vec![6]));
+    }
+}

@@ -2,22 +2,23 @@
 //! the earlier export ended.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeMap,
     ops::{ControlFlow, Range},
     sync::Arc,
     time::Duration,
 };
 
 use scrollgate_control::{
+    LoadingMark,
     backup::with_cursors::{Line, RecordTopic, ResumePoint},
     is_exported_change,
 };
 use scrollgate_log::{
     Entry, Offset, Partition, ReadOnlyLog, Record, Topic,
-    format::{Correction, EventRecord, Incarnation},
+    format::{Correction, EventRecord},
     inspect,
 };
-use scrollgate_protocol::{CollectionName, Timestamp};
+use scrollgate_protocol::Timestamp;
 use scrollgate_runtime::BoxError;
 use tokio::runtime::Handle;
 
@@ -142,7 +143,7 @@ impl BackupWriter {
     pub(super) fn write_control(
         &mut self,
         since: Option<&ResumePoint>,
-        were_loading: &BTreeSet<(CollectionName, Incarnation)>,
+        mark: &LoadingMark,
         next: &mut ResumePoint,
     ) -> Result<(), BoxError> {
         if let Some(since) = since
@@ -155,7 +156,7 @@ impl BackupWriter {
         let mut ranges = Ranges::new();
         next.control = plan(&*log, &Topic::Control, since.map(|it| &it.control[..]), &mut ranges)?;
         Handle::current().block_on(gateway.control.catch_up())?;
-        for record in gateway.control.export_records(since.is_none(), were_loading)? {
+        for record in gateway.control.export_records(since.is_none(), mark)? {
             self.write_record(RecordTopic::Control, &record)?;
         }
         if since.is_none() {

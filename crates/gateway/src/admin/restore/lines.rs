@@ -7,7 +7,10 @@ use axum::{extract::State, http::StatusCode};
 use futures_util::future::try_join_all;
 use scrollgate_control::{
     EndpointId,
-    backup::with_cursors::{FeedHeader, Line, RecordTopic, read_change},
+    backup::{
+        JsonLine,
+        with_cursors::{FeedHeader, Line, RecordTopic, read_change},
+    },
 };
 use scrollgate_log::{
     Entry, Lane, Log, Partition, Record, Topic,
@@ -27,7 +30,7 @@ use crate::{Gateway, access::Admin};
 
 /// The longest line is that of a partner key with the most tenants, at just over 5 MB. A request's feeds
 /// become one inbox record for each lane, so the limit must also stay below that of a record.
-const MAX_BODY_BYTES: usize = 6 * MIB;
+pub const MAX_BODY_BYTES: usize = 6 * MIB;
 /// How many records are appended at once.
 const APPEND_BATCH: usize = 1_000;
 

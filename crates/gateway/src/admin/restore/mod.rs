@@ -22,7 +22,7 @@ use tokio::time::{Instant, sleep};
 use utoipa::ToSchema;
 use utoipa_axum::{router::OpenApiRouter, routes};
 
-pub use self::lines::{ImportPart, lane_of_record};
+pub use self::lines::{ImportPart, MAX_BODY_BYTES, lane_of_record};
 use crate::{Gateway, access::Admin};
 
 /// How long a request waits for the lanes' writers.

@@ -129,7 +129,7 @@ impl Writer<'_> {
                     partition,
                     reader,
                     is_start_confirmed,
-                    holes: Holes::after(progress.done_to),
+                    holes: Holes::after(progress.done_to, entry.incarnation),
                 })
             }
         };
@@ -139,10 +139,10 @@ impl Writer<'_> {
             return Ok(());
         }
         records.iter().for_each(|(_, record)| reader.holes.note(record));
-        let (lane, holes) = (self.lane, reader.holes.take_due(progress.ends_at));
+        let (lane, missing) = (self.lane, reader.holes.take_due(progress.ends_at));
         let (transaction, ()) = self.build_transaction(|builder| {
             builder.fill(&entry, &records)?;
-            builder.check_holes(lane, &entry, &holes)
+            builder.check_holes(lane, &entry, &missing)
         })?;
         self.commit(transaction)
     }
