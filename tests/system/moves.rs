@@ -58,7 +58,7 @@ impl Writer {
         changes.push(json!({ "collection": "teams", "object": { "id": round } }));
         for tenant in TENANTS {
             let query = format!("tenant={tenant}&collection=users");
-            node.ingest(&query, json!(changes).to_string()).expect(200);
+            node.ingest(&query, json!(changes).to_string()).retry_on(&[202, 503]).expect(200);
         }
     }
 }
@@ -87,7 +87,7 @@ impl Cursors {
     /// Returns the status for each cursor, and the lines if that is 200.
     fn read(&self, node: &Node) -> Vec<(u16, Vec<Value>)> {
         let read = |(key, feed, cursor): &(String, &str, String)| {
-            let reply = node.feed(key, &format!("/{feed}?cursor={cursor}")).reply();
+            let reply = node.feed(key, &format!("/{feed}?cursor={cursor}")).retry_on(&[503]);
             if reply.status == 200 {
                 (200, reply.lines())
             } else if reply.status == 410 {
@@ -167,7 +167,8 @@ fn cursors_survive_two_moves(configure_second: impl FnOnce(&mut Command)) {
     let actions = field_values(events["events"].as_array().unwrap(), "action");
     assert_eq!(actions.to_string().matches("key.revoke").count(), 1);
     let stale = json!({ "version": 1, "object": { "id": 0 } }).to_string();
-    assert_eq!(second.ingest("tenant=acme&collection=users", stale).expect(200).json()["stale"], 1);
+    let reply = second.ingest("tenant=acme&collection=users", stale).retry_on(&[202, 503]);
+    assert_eq!(reply.expect(200).json()["stale"], 1);
     for _ in 0..3 {
         too_late.assert_checkpoints_expired(&second);
         writer.write(&second);

@@ -8,6 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
+use percent_encoding::percent_decode_str;
 use scrollgate_bucket::{Bucket, Location};
 use scrollgate_protocol::limits::MIB;
 use tempfile::NamedTempFile;
@@ -32,6 +33,7 @@ impl ExportLocation {
         url.parse::<Location>().map_err(|reason| anyhow!(reason))?;
         let (directory, name) = url.rsplit_once('/').context("the URL has no path")?;
         ensure!(!directory.ends_with(":/"), "the URL must have a path after the bucket's name");
+        let name = percent_decode_str(name).decode_utf8()?;
         let name = if name.is_empty() { default_name } else { Some(name.into()) };
         let name = name.context("the URL must end with the name of a file")?;
         let directory: Location =
@@ -104,5 +106,19 @@ impl fmt::Display for ExportLocation {
             Self::Local(path) => write!(formatter, "{}", path.display()),
             Self::Remote { directory, name, .. } => write!(formatter, "{directory}{name}"),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn the_name_in_a_url_is_decoded() {
+        let directory = tempfile::tempdir().unwrap();
+        let url = format!("file://{}/last%20night", directory.path().display());
+        let location = ExportLocation::parse(url.as_ref(), None).unwrap();
+        location.save(location.create_temporary().unwrap()).await.unwrap();
+        assert!(directory.path().join("last night").exists());
     }
 }
