@@ -56,6 +56,11 @@ impl FieldSelection {
         self.0.is_none()
     }
 
+    /// Returns the names of the selected fields, or `None` if all are selected.
+    pub fn names(&self) -> Option<Vec<String>> {
+        self.0.clone()
+    }
+
     /// Returns the selected fields of an object. A selected field that the object lacks is left out.
     pub fn select<'a>(&self, json: &'a str) -> Result<RawFields<'a>> {
         Ok(self.retain(parse_object(json).context("the value is not a JSON object")?))

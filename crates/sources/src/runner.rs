@@ -33,6 +33,12 @@ pub trait Connector: Send + Sync {
         None
     }
 
+    /// Returns the fields that the source publishes, for each collection in which it leaves the others out.
+    /// Only the sources whose feeds `scrollgate reconcile` compares object by object need to implement it.
+    fn selected_fields(&self) -> BTreeMap<String, Vec<String>> {
+        BTreeMap::new()
+    }
+
     /// Returns the initial status of a PostgreSQL source, if this is one.
     fn postgres_status(&self) -> Option<PostgresStatus> {
         None
@@ -122,10 +128,7 @@ fn run_with_retries(
     tasks: &TaskGroup,
 ) {
     let mut reporter = StatusReporter::new(resources, name, part, tasks);
-    reporter.set_debezium_collection(connector.debezium_collection());
-    if let Some(status) = connector.postgres_status() {
-        *reporter.postgres() = status;
-    }
+    reporter.describe(connector);
     let mut open_context = None;
     let mut has_failed_to_start = false;
     while !tasks.is_stopping() {

@@ -2,10 +2,11 @@
 //! difference, and every cursor must stay valid.
 
 use reqwest::Method;
-use scrollgate_harness::{Call, PostgresServer, Process, assert_mentions, wait_until};
+use scrollgate_harness::{Call, PostgresServer, Process, Replica, assert_mentions, wait_until};
 use serde_json::json;
 
 use super::fixture::{Log, Provider, init};
+use crate::sources::wait_for_status;
 
 fn changes_to_tables_heal(provider: &Provider) {
     for (lines, sql) in [
@@ -136,6 +137,18 @@ fn a_resync_or_a_new_configuration_writes_only_the_difference() {
     // Another writer has given the object a version, which must not make the source's changes stale.
     let foreign = json!([{ "version": 9, "object": { "id": 1 } }, { "object": { "id": 99 } }]);
     provider.gateway.ingest("tenant=a&collection=invoices", foreign.to_string()).expect(200);
+    // A repair would publish whole rows, including the columns that the source leaves out.
+    wait_for_status(&provider.gateway, |_| true);
+    let since = format!(
+        "--since={}",
+        Replica::bootstrap(&provider.gateway, &provider.gateway.new_key("a"), "invoices").cursor
+    );
+    let repair =
+        ["reconcile", "/dev/null", "--tenant=a", "--collection=invoices", "--repair", &since];
+    assert_mentions(
+        &Process::run(&mut provider.gateway.command(&repair)).stderr,
+        "run `scrollgate resync app` instead",
+    );
     Process::run(&mut provider.gateway.command(&["resync", "app"])).success();
     assert_eq!(provider.converge(), 4);
     provider.gateway.admin(Method::POST, "/sources/other/resync").expect_problem(

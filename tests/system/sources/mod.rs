@@ -40,7 +40,7 @@ pub fn documented_config(page: &str, name: &str) -> String {
 /// Waits until `/admin/sources` lists a part whose status meets the condition, and returns that
 /// status.
 #[track_caller]
-fn wait_for_status(gateway: &Node, condition: impl Fn(&Value) -> bool) -> Value {
+pub fn wait_for_status(gateway: &Node, condition: impl Fn(&Value) -> bool) -> Value {
     eventually("a source's status", || {
         let sources = gateway.admin(Method::GET, "/sources").expect(200).json();
         sources["sources"].as_array().unwrap().iter().find(|part| condition(part)).cloned()

@@ -1,4 +1,4 @@
-//! `scrollgate reconcile` on feeds that a Debezium source has filled. The rows and the messages
+//! `scrollgate reconcile` on feeds that a source has filled. The rows and the messages
 //! follow the documentation of PostgreSQL and Debezium.
 
 use std::fs;
@@ -35,9 +35,14 @@ impl Fixture {
             kafka.name("rows"),
             kafka.brokers
         );
-        let node = Node::start(|serve| configure(serve, &config)).ready();
+        Self::serve(&config, rows.len())
+    }
+
+    /// Starts a node, and waits until its source has published `objects` objects and reported its status.
+    fn serve(config: &str, objects: usize) -> Self {
+        let node = Node::start(|serve| configure(serve, config)).ready();
         let fixture = Self { key: node.new_key("acme"), node };
-        wait_until("the rows", || fixture.replica().objects.len() == rows.len());
+        wait_until("the objects", || fixture.replica().objects.len() == objects);
         wait_for_status(&fixture.node, |_| true);
         fixture
     }
@@ -146,4 +151,30 @@ fn a_key_that_is_not_published_and_an_unknown_encoding_are_not_blamed_on_the_fee
         "how the source spells the column wait",
     );
     assert_eq!(fixture.replica().objects.len(), 1);
+}
+
+#[test]
+#[ignore = "needs Kafka; use tests/run"]
+fn a_repair_does_not_publish_a_field_that_a_changes_source_leaves_out() {
+    let kafka = Kafka::shared();
+    kafka.create("theirs", 1, &[]);
+    let row = json!({ "id": 1, "name": "Ada", "secret": "s" });
+    let value = Some(json!({ "object": row }).to_string());
+    kafka.produce("theirs", &RawRecord { value, ..RawRecord::default() });
+    let config = format!(
+        "[collections.users]\n[sources.theirs]\nkind = 'changes'\ntopic = '{}'\nkafka = '{}'\n\
+         collection = 'users'\ntenant = 'acme'\nfields = ['id', 'name']",
+        kafka.name("theirs"),
+        kafka.brokers
+    );
+    let fixture = Fixture::serve(&config, 1);
+    let rows = [row];
+    assert_mentions(&fixture.reconcile(&rows, &["--repair"]).stderr, r#"the field "secret""#);
+    assert_eq!(fixture.replica().objects["1"], json!({ "id": 1, "name": "Ada" }));
+
+    let renamed = [json!({ "id": 1, "name": "Eve" })];
+    fixture.reconcile(&renamed, &["--repair"]).success();
+    assert_eq!(fixture.replica().objects["1"], renamed[0]);
+    fixture.reconcile(&rows, &["--repair", "--all-fields"]).success();
+    assert_eq!(fixture.replica().objects["1"], rows[0]);
 }

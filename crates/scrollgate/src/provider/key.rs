@@ -31,7 +31,7 @@ enum KeyAction {
         /// A description of what the key is for
         #[arg(long)]
         label: Option<String>,
-        /// The collections that the key may read [default: every collection]
+        /// The collections that the key may read [default: every collection that is not private]
         #[arg(long, value_delimiter = ',', value_name = "NAME,...")]
         collections: Option<Vec<CollectionName>>,
         /// When the key expires, as an RFC 3339 time such as 2027-03-01T00:00:00Z

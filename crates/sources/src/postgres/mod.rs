@@ -120,7 +120,8 @@ impl Connector for PostgresConnector {
     }
 
     fn postgres_status(&self) -> Option<PostgresStatus> {
-        Some(PostgresStatus { slot: self.slot.clone(), ..PostgresStatus::default() })
+        let collections = self.settings.collections().map(ToString::to_string).collect();
+        Some(PostgresStatus { slot: self.slot.clone(), collections, ..PostgresStatus::default() })
     }
 
     fn recovery(&self) -> Recovery {

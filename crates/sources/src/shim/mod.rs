@@ -30,7 +30,7 @@ mod volatile;
 pub mod webhook;
 mod worker;
 
-use std::{env, time::Duration};
+use std::{collections::BTreeMap, env, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
 use secrecy::SecretString;
@@ -86,6 +86,11 @@ impl Connector for Shim {
         let mut types = self.settings.types.values();
         types
             .try_for_each(|object_type| resources.ensure_collection_exists(&object_type.collection))
+    }
+
+    fn selected_fields(&self) -> BTreeMap<String, Vec<String>> {
+        let types = self.settings.types.values();
+        types.filter_map(|it| Some((it.collection.to_string(), it.fields.names()?))).collect()
     }
 
     fn part_count(&self) -> Result<u32> {

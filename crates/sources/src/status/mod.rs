@@ -7,6 +7,8 @@ mod postgres;
 mod reporter;
 mod route;
 
+use std::collections::BTreeMap;
+
 use scrollgate_protocol::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -48,6 +50,10 @@ struct SourceStatus {
     /// The collection that a `debezium` source fills. `scrollgate reconcile` uses it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     debezium_collection: Option<String>,
+    /// The `fields` setting for each collection that a `changes` source or a shim names, if it has one.
+    /// `scrollgate reconcile` uses it.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    fields: BTreeMap<String, Vec<String>>,
     /// The number of offsets that have not been read yet. For a shim, the number of webhooks whose
     /// objects have not been fetched yet. For a PostgreSQL source, its lag in seconds.
     lag: u64,

@@ -10,6 +10,8 @@ use crate::metrics::METRICS;
 pub struct PostgresStatus {
     /// The name of the source's replication slot.
     pub slot: String,
+    /// The collections that the source fills.
+    pub collections: Vec<String>,
     /// How much of the server's write-ahead log (WAL) is not in the feeds yet.
     pub lag_bytes: u64,
     /// How long ago the database was in the state that the feeds have.

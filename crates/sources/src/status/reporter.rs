@@ -1,6 +1,6 @@
 //! Publishes a running part's status in this worker's metrics and in the state topic.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use scrollgate_log::{Log, Partition, Topic, format};
 use scrollgate_protocol::Timestamp;
@@ -9,7 +9,7 @@ use scrollgate_runtime::TaskGroup;
 use super::{
     HoldStatus, NeedsOperator, PostgresStatus, STATUS_KEY_PREFIX, SourceState, SourceStatus,
 };
-use crate::{SourceName, WorkerResources, lane_of_part, metrics::METRICS};
+use crate::{SourceName, WorkerResources, lane_of_part, metrics::METRICS, runner::Connector};
 
 /// The minimum interval between two reports that have the same state but differ in something else,
 /// such as the lag.
@@ -69,6 +69,7 @@ impl StatusReporter {
             part,
             state: SourceState::Running,
             debezium_collection: None,
+            fields: BTreeMap::new(),
             lag: 0,
             drift: 0,
             last_error: None,
@@ -86,8 +87,11 @@ impl StatusReporter {
         }
     }
 
-    pub fn set_debezium_collection(&mut self, collection: Option<String>) {
-        self.status.debezium_collection = collection;
+    /// Adds the parts of the status that follow from the source's settings.
+    pub fn describe(&mut self, connector: &dyn Connector) {
+        self.status.debezium_collection = connector.debezium_collection();
+        self.status.fields = connector.selected_fields();
+        self.status.postgres = connector.postgres_status();
     }
 
     /// Returns the part of the status that only a PostgreSQL source has.
@@ -217,6 +221,7 @@ mod tests {
             part: 0,
             state: SourceState::Running,
             debezium_collection: None,
+            fields: BTreeMap::new(),
             lag: 0,
             drift: 0,
             last_error: None,

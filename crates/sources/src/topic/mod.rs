@@ -88,6 +88,13 @@ impl Connector for TopicConnector {
         self.settings.options.collection.as_ref().filter(|_| is_debezium).map(ToString::to_string)
     }
 
+    fn selected_fields(&self) -> BTreeMap<String, Vec<String>> {
+        let options = &self.settings.options;
+        let collection =
+            options.collection.as_ref().filter(|_| self.debezium_collection().is_none());
+        collection.map(ToString::to_string).zip(options.fields.names()).into_iter().collect()
+    }
+
     fn part_count(&self) -> Result<u32> {
         Ok(self.topic()?.partitions()?)
     }

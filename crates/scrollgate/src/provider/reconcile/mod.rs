@@ -3,6 +3,7 @@
 
 mod debezium;
 mod export;
+mod source_limits;
 
 use std::{path::PathBuf, thread, time::Duration};
 
@@ -21,6 +22,7 @@ use tokio::runtime::Handle;
 use super::{ApiClient, CommonArgs, split::CHUNK_BYTES};
 use crate::{config::ADMIN_TOKEN, output::run_blocking, tenant::RETRY_FOR};
 use export::{Export, ExportedObjects};
+use source_limits::{PublishedFields, refuse_postgres_source};
 
 /// The arguments of `scrollgate reconcile`.
 #[derive(Args)]
@@ -48,6 +50,9 @@ pub struct Reconcile {
     /// Allow --repair to delete more than half of the feed's objects
     #[arg(long, requires = "repair")]
     confirm: bool,
+    /// Allow --repair to publish fields that a `postgres`, `changes` or shim source leaves out
+    #[arg(long, requires = "repair")]
+    all_fields: bool,
     /// Compare rows with a feed that Debezium has filled. This is the default while a `debezium` source
     /// writes to the collection
     #[arg(long)]
@@ -71,15 +76,27 @@ impl Reconcile {
         let sources = api.list(&["admin", "sources"]).await?;
         self.debezium |= self.key.is_some()
             || sources.iter().any(|source| source["debezium_collection"] == *self.collection);
+        let mut published = PublishedFields::default();
+        if self.repair && !self.all_fields {
+            refuse_postgres_source(&sources, &self.collection)?;
+            published = PublishedFields::new(&sources, &self.collection);
+        }
         let feed = api.feed(&self.tenant, &self.collection)?.retry_for(RETRY_FOR);
         // Try the cursor now, so that a wrong one is reported before a large file has been read.
         let since = self.since.to_string();
         feed.catch_up(&since).next().await.transpose().context("--since")?;
-        run_blocking(move || self.compare(&api, &feed, &id_field, &since)).await
+        run_blocking(move || self.compare(&api, &feed, &id_field, &since, &published)).await
     }
 
     /// Finds and reports the differences, and repairs them if `--repair` was given.
-    fn compare(&self, api: &ApiClient, feed: &Feed, id_field: &str, since: &str) -> Result<()> {
+    fn compare(
+        &self,
+        api: &ApiClient,
+        feed: &Feed,
+        id_field: &str,
+        since: &str,
+        published: &PublishedFields,
+    ) -> Result<()> {
         let export = match self.debezium {
             true => debezium::read_rows(&self.file, feed, self.key.as_deref(), id_field),
             false => Export::read_objects(&self.file, &self.tenant, &self.collection, id_field),
@@ -102,7 +119,7 @@ impl Reconcile {
         if self.repair && !report.agrees() {
             let result = self
                 .check_delete_limit(feed, &candidates)
-                .and_then(|()| self.repair(api, &export, &candidates));
+                .and_then(|()| self.repair(api, &export, &candidates, published));
             if let Err(error) = result {
                 // Print the differences even though they could not be repaired.
                 let _ = self.common.output.report(&report, report.lines());
@@ -140,8 +157,12 @@ impl Reconcile {
         api: &ApiClient,
         export: &ExportedObjects,
         candidates: &CandidateDifferences,
+        published: &PublishedFields,
     ) -> Result<()> {
-        candidates.for_each_id(|id| export.check_repairable(id))?;
+        candidates.for_each_id(|id| {
+            export.check_repairable(id)?;
+            export.object(id)?.map_or(Ok(()), |object| published.check(id, &object))
+        })?;
         let mut body = String::new();
         candidates.for_each_id(|id| {
             let id_json = json::quote(id);
