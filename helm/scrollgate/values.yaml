@@ -147,7 +147,8 @@ image:
   pullSecrets: []
 
 # The workers, which accept changes at /ingest, write them to the feeds, and run the sources. Each lane is stored
-# by two of them, so with N replicas each stores about 2/N of the versions.
+# by two of them, so with N replicas each stores about 2/N of the versions. With any source but `changes`, each
+# stores every lane.
 ingest:
   replicas: 2
   resources:

@@ -82,7 +82,8 @@ pub struct Snapshots {
     /// For each lane, the time of the newest snapshot that this node found to be unusable. The saver does
     /// not wait for the interval to pass before it replaces that one.
     rejected: Mutex<BTreeMap<Lane, Timestamp>>,
-    /// For each lane, the time of the newest snapshot in the cleaner's last listing.
+    /// For each lane, the time of the newest snapshot in the cleaner's last listing, or of one that this node
+    /// has saved since.
     newest: Mutex<BTreeMap<Lane, Timestamp>>,
 }
 

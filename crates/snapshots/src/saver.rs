@@ -45,6 +45,7 @@ impl Saver {
             while let Some(name) = tasks.block_on(self.next_due()).flatten() {
                 match tasks.block_on(self.save(&name, tasks)) {
                     Some(Ok(bytes)) => {
+                        self.snapshots.newest.lock().insert(name.series.lane, name.time);
                         METRICS.saved.inc();
                         tracing::info!(snapshot = %name, bytes, "saved a snapshot");
                     }

@@ -23,8 +23,8 @@ use crate::config::ADMIN_TOKEN;
 /// The arguments of `scrollgate export`.
 #[derive(Args)]
 pub struct Export {
-    /// The file to write, or its URL: s3://BUCKET/PATH, gs://BUCKET/PATH or az://CONTAINER/PATH. A URL
-    /// that ends with a slash gets a name with the time. The file appears only once it is complete
+    /// The file to write, or its URL: s3://BUCKET/PATH, gs://BUCKET/PATH, az://CONTAINER/PATH or file:///PATH.
+    /// A URL that ends with a slash gets a name with the time. The file appears only once it is complete
     file: PathBuf,
     /// Write only what has changed since this earlier export, which is a file or a URL
     #[arg(long, value_name = "PREVIOUS_FILE")]

@@ -45,7 +45,9 @@ impl ExportSummary {
                     )
                 }
                 _ if number == 1 => {
-                    bail!("the file was not written by `scrollgate export`, or has been modified")
+                    bail!(
+                        "the file was not written by `scrollgate export`, or has been modified or compressed"
+                    )
                 }
                 _ if has_ended => bail!("line {number} comes after the export's `end` line"),
                 Ok(Some(ExportLine::Collection(_))) => summary.collections += 1,

@@ -52,6 +52,11 @@ impl Import {
         if let Some(backup) = BackupFile::validate(&path).with_context(file_name)? {
             let is_new = restore(&api, &path, &backup, self.keep_waiting).await?;
             let verb = if is_new { "imported and verified" } else { "had already imported" };
+            if self.keep_waiting && is_new {
+                eprintln!(
+                    "tenants and writers get 503 until an import without --keep-waiting is complete"
+                );
+            }
             return backup.summary.report(self.common.output, verb);
         }
         let summary = ExportSummary::from_file(&path).with_context(file_name)?;
