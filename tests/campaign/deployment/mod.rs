@@ -154,8 +154,11 @@ impl Deployment {
             put.json(&json!({ "history": history })).expect(200);
         }
         if let Some(Cluster { kafka, .. }) = &deployment.cluster {
+            // Kafka measures a segment's age from its first record's timestamp. With the producers' timestamps,
+            // a clock that jumps ahead would keep a segment open, and so stop compaction for the rest of the run.
+            let settings = [("segment.ms", "2000"), ("message.timestamp.type", "LogAppendTime")];
             for topic in ["feed.churn", "positions", "control"] {
-                kafka.compact_eagerly(topic, &[("segment.ms", "2000")]);
+                kafka.compact_eagerly(topic, &settings);
             }
         }
         deployment
